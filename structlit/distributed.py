@@ -1,0 +1,199 @@
+"""Every collective that structlit issues itself."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from structlit.errors import HangError
+
+T = TypeVar("T")
+_BROADCAST_BYTES = 64 * 2**20
+
+
+@dataclass(slots=True)
+class Pulse:
+    """What the watchdog thread reads to tell work from a hang."""
+
+    beats: int = 0
+    step: int = 0
+    collectives: int = 0
+    last_collective: str = "none"
+    waiting: bool = False
+    long_tasks: int = 0
+
+
+@dataclass(eq=False)
+class World:
+    """This process's place in the job. With one process, every collective returns at once.
+
+    Numbers and objects travel over a gloo group of their own, so agreeing on something never waits for a GPU.
+    """
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    node_rank: int = 0
+    store: Any = None
+    host_group: Any = None
+    pulse: Pulse = field(default_factory=Pulse)
+    on_fault: Callable[[BaseException], None] = lambda error: None
+    """Tells the rest of the job that this rank has failed. It issues no collective."""
+    _meetings: int = 0
+
+    def barrier(self, what: str = "barrier") -> None:
+        self.sum([0.0], what)
+
+    def sum(self, values: list[float], what: str) -> list[float]:
+        return self.start_sum(values, what)() if self.size > 1 else values
+
+    def max(self, values: list[float], what: str) -> list[float]:
+        return self._start_reduce(values, dist.ReduceOp.MAX, what)() if self.size > 1 else values
+
+    def start_sum(self, values: list[float], what: str) -> Callable[[], list[float]]:
+        """Begin a sum over the ranks, and return the function that waits for it."""
+        return self._start_reduce(values, dist.ReduceOp.SUM, what)
+
+    def _start_reduce(self, values: list[float], op: Any, what: str) -> Callable[[], list[float]]:
+        buffer = torch.tensor(values, dtype=torch.float64, device="cpu")
+        pulse = self.pulse
+        pulse.collectives += 1
+        pulse.last_collective = what
+        work = self.host_group.allreduce(buffer, op)
+
+        def wait() -> list[float]:
+            pulse.waiting = True
+            work.wait()
+            pulse.waiting = False
+            return buffer.tolist()
+
+        return wait
+
+    def broadcast(self, value: T, what: str, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        box = [value]
+        with self.collective(what):
+            dist.broadcast_object_list(box, source, group=self.host_group)
+        return box[0]
+
+    def gather(self, value: T, what: str) -> list[T]:
+        """Every rank's value on rank 0, and an empty list elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        with self.collective(what):
+            dist.gather_object(value, values, 0, group=self.host_group)
+        return values or []
+
+    def all_gather(self, value: T, what: str) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with self.collective(what):
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def from_rank_zero(self, work: Callable[[], T], what: str) -> T:
+        """Do something on rank 0 alone, however long it takes, and give every rank the result."""
+        result: Any = None
+        if self.rank == 0:
+            with self.long_task():
+                result = work()
+        return self.broadcast(result, what)
+
+    def sum_tensor(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        """A sum on the device, through which gradients flow."""
+        if self.size == 1:
+            return tensor
+        with self.collective(what):
+            return _Sum.apply(tensor)
+
+    def stack_tensor(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        with self.collective(what):
+            return _Stack.apply(tensor.to(self.device).contiguous())
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor], what: str, source: int = 0) -> None:
+        if self.size > 1 and tensors:
+            with self.collective(what):
+                detached = [tensor.detach() for tensor in tensors]
+                dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BYTES, source)  # type: ignore[arg-type]
+
+    def meet(self, call: str, timeout: float) -> None:
+        """A barrier for calls that user code makes, which tells the user when some rank never makes them."""
+        if self.size == 1:
+            return
+        self._meetings += 1
+        key, deadline = f"meeting/{self._meetings}", time.monotonic() + timeout
+        arrived = self.store.add(key, 1)
+        with self.long_task():
+            while arrived < self.size:
+                if time.monotonic() > deadline:
+                    raise HangError(
+                        f"{call} was called on rank {self.rank}, but after {timeout:g} s only {arrived} of "
+                        f"{self.size} ranks had called it. Every rank must call it: remove the is_global_zero guard."
+                    )
+                time.sleep(0.01)
+                arrived = self.store.add(key, 0)
+
+    @contextmanager
+    def collective(self, what: str) -> Iterator[None]:
+        """Record a collective for the report on a hang."""
+        if threading.current_thread() is not threading.main_thread() and self.size > 1:
+            raise RuntimeError(f"The collective '{what}' was issued from a background thread. Call it from a hook.")
+        self.pulse.collectives += 1
+        self.pulse.last_collective = what
+        self.pulse.waiting = True
+        try:
+            yield
+        finally:
+            self.pulse.waiting = False
+
+    @contextmanager
+    def long_task(self) -> Iterator[None]:
+        """Work that may outlast `timeout` without being a hang."""
+        self.pulse.long_tasks += 1
+        try:
+            yield
+        finally:
+            self.pulse.long_tasks -= 1
+            self.pulse.beats += 1
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return _Sum.apply(gradient)
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, tensor)
+        return torch.stack(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return _Sum.apply(gradient)[dist.get_rank()]
+
+
+def gather_ragged(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    """Every rank's tensor, whatever its shape, without the empty ones of ranks that have seen nothing."""
+    parts: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(parts, tensor.detach().cpu(), group=group)
+    return [part.to(tensor.device) for part in parts if part.numel()] or [tensor]

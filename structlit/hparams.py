@@ -1,0 +1,69 @@
+"""Recording the arguments that a module was built with."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from structlit.errors import ConfigurationError, suggest
+
+
+class Hyperparameters(dict[str, Any]):
+    """A dict whose keys can be read and set as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        fix = suggest(name, self) if self else "Call self.save_hyperparameters() in __init__."
+        raise AttributeError(f"There is no hyperparameter {name!r}. {fix}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+class HasHyperparameters:
+    _hparams_argument: str | None = None
+    """The argument of __init__ that held all hyperparameters, if one did."""
+    _log_hparams: bool = True
+
+    @property
+    def hparams(self) -> Hyperparameters:
+        stored: Hyperparameters = vars(self).setdefault("_hparams", Hyperparameters())
+        return stored
+
+    def save_hyperparameters(self, *args: Any, ignore: Sequence[str] | str | None = None, logger: bool = True) -> None:
+        """Keep the arguments of `__init__` in `hparams` and in every checkpoint.
+
+        With names, keep only those. With one dict or namespace, keep its items.
+        """
+        frame = inspect.currentframe()
+        arguments = _init_arguments(self, frame and frame.f_back)
+        if len(args) == 1 and isinstance(args[0], Mapping | Namespace):
+            self._hparams_argument = next((name for name, value in arguments.items() if value is args[0]), None)
+            arguments = dict(vars(args[0]) if isinstance(args[0], Namespace) else args[0])
+        elif args:
+            for name in args:
+                if not isinstance(name, str) or name not in arguments:
+                    raise ConfigurationError(
+                        f"save_hyperparameters({name!r}) names no argument of __init__. {suggest(name, arguments)}"
+                    )
+            arguments = {name: arguments[name] for name in args}
+        ignored = [ignore] if isinstance(ignore, str) else ignore or []
+        self.hparams.update(arguments)
+        for name in ignored:
+            self.hparams.pop(name, None)
+        self._log_hparams = logger
+
+
+def _init_arguments(owner: object, frame: FrameType | None) -> dict[str, Any]:
+    """The arguments of every `__init__` of `owner` on the stack; a subclass's win."""
+    found: dict[str, Any] = {}
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, keywords, values = inspect.getargvalues(frame)
+            if names and values.get(names[0]) is owner:
+                found.update({name: values[name] for name in names[1:] if name in values})
+                found.update(values.get(keywords, {}) if keywords else {})
+        frame = frame.f_back
+    return found

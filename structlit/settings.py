@@ -1,0 +1,211 @@
+"""The Engine's plain-valued arguments, and the checks on them."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from structlit.errors import ConfigurationError, suggest
+
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
+_SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(kw_only=True, eq=False)
+class Settings:
+    gpus: int | list[int] | str | None = None
+    processes: int | None = None
+    num_nodes: int | None = None
+    precision: str | int = "32-true"
+    sync_batchnorm: bool = False
+    deterministic: bool = False
+
+    fuse_optimizer: bool = True
+    compile: bool | str = False
+
+    max_epochs: int | None = None
+    max_steps: int | None = -1
+    max_time: str | timedelta | dict[str, float] | float | None = None
+
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    on_non_finite: str = "raise"
+
+    check_val_every_n_epoch: int | None = 1
+    val_check_interval: int | float | None = None
+    num_sanity_val_steps: int = 2
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    limit_test_batches: int | float | None = None
+    limit_predict_batches: int | float | None = None
+    fast_dev_run: bool | int = False
+
+    run_dir: str | os.PathLike[str] | None = field(default=None, repr=False)
+    storage_options: dict[str, Any] | None = field(default=None, repr=False)
+    log_every_n_steps: int = 50
+    enable_progress_bar: bool = True
+    enable_checkpointing: bool = True
+
+    seed: int | None = None
+    timeout: float | None = 600.0
+    max_restarts: int = 0
+    resume_with: str = "stored"
+
+    def __post_init__(self) -> None:
+        self.precision = _SHORT_PRECISIONS.get(str(self.precision), self.precision)
+        if self.max_steps is None:
+            self.max_steps = -1
+        self._check_types()
+        self._check_numbers()
+        self._check_hardware()
+        if self.fast_dev_run:
+            batches = int(self.fast_dev_run)
+            self.limit_train_batches = self.limit_val_batches = batches
+            self.limit_test_batches = self.limit_predict_batches = batches
+            self.max_epochs, self.max_steps, self.max_time = 1, batches, None
+            self.check_val_every_n_epoch, self.val_check_interval, self.num_sanity_val_steps = 1, None, 0
+            self.enable_checkpointing = False
+
+    def _check_types(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("on_non_finite", self.on_non_finite, ("raise", "skip"))
+        check_choice("resume_with", self.resume_with, ("stored", "new"))
+        if self.gradient_clip_algorithm is not None:
+            check_choice("gradient_clip_algorithm", self.gradient_clip_algorithm, ("norm", "value"))
+        if not isinstance(self.compile, bool):
+            check_choice("compile", self.compile, _COMPILE_MODES)
+        for name in (
+            "sync_batchnorm",
+            "deterministic",
+            "fuse_optimizer",
+            "enable_progress_bar",
+            "enable_checkpointing",
+        ):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigurationError(f"{name}={value!r}, but it must be True or False.")
+        if self.run_dir is not None and (not isinstance(self.run_dir, str | os.PathLike) or self.run_dir == ""):
+            raise ConfigurationError(f"run_dir={self.run_dir!r}, but it must be a path or an fsspec URL.")
+        if not isinstance(self.storage_options, dict | None):
+            raise ConfigurationError("storage_options must be a dict of options for the fsspec filesystem.")
+
+    def _check_numbers(self) -> None:
+        for name, least in (
+            ("accumulate_grad_batches", 1),
+            ("log_every_n_steps", 1),
+            ("max_steps", -1),
+            ("num_sanity_val_steps", -1),
+            ("max_restarts", 0),
+        ):
+            check_whole(name, getattr(self, name), least)
+        for name, least in (
+            ("processes", 1),
+            ("num_nodes", 1),
+            ("max_epochs", -1),
+            ("check_val_every_n_epoch", 1),
+            ("seed", 0),
+        ):
+            if (value := getattr(self, name)) is not None:
+                check_whole(name, value, least)
+        if not isinstance(self.fast_dev_run, bool):
+            check_whole("fast_dev_run", self.fast_dev_run, 0)
+        for stage in ("train", "val", "test", "predict"):
+            _check_count_or_fraction(f"limit_{stage}_batches", getattr(self, f"limit_{stage}_batches"))
+        _check_count_or_fraction("val_check_interval", self.val_check_interval)
+        for name in ("val_check_interval", "limit_train_batches"):
+            if getattr(self, name) == 0:
+                raise ConfigurationError(f"{name}=0 leaves nothing to do. Use a positive count or fraction, or None.")
+        if self.gradient_clip_val is not None and not (
+            _is_real(self.gradient_clip_val) and self.gradient_clip_val >= 0
+        ):
+            raise ConfigurationError(f"gradient_clip_val={self.gradient_clip_val!r}, but it must be a number >= 0.")
+        if self.timeout is not None and not (_is_real(self.timeout) and self.timeout > 0):
+            raise ConfigurationError(f"timeout={self.timeout!r}, but it must be a positive number of seconds, or None.")
+        seconds("max_time", self.max_time)
+
+    def _check_hardware(self) -> None:
+        if self.gpus not in (None, 0) and self.processes is not None:
+            raise ConfigurationError(
+                f"gpus={self.gpus!r} and processes={self.processes} are both set. "
+                "Use gpus for one process on each GPU, or processes to run on the CPU."
+            )
+        gpu_ids(self)
+
+
+def gpu_ids(settings: Settings, visible: int | None = None) -> list[int]:
+    """The GPUs of this machine that the settings ask for; none means the CPU."""
+    gpus = settings.gpus
+    if settings.processes is not None or (gpus == 0 and not isinstance(gpus, bool)):
+        return []
+    if visible is None:
+        visible = torch.cuda.device_count() or int(torch.backends.mps.is_available())
+    if gpus is None:
+        return [0] if visible else []
+    if gpus == "all":
+        if not visible:
+            raise ConfigurationError('gpus="all", but this machine has no GPU. Leave gpus out to run on the CPU.')
+        return list(range(visible))
+    if _is_whole(gpus) and isinstance(gpus, int) and gpus > 0:
+        ids = list(range(gpus))
+    elif isinstance(gpus, list | tuple) and gpus and all(_is_whole(i) and i >= 0 for i in gpus):
+        ids = list(gpus)
+    else:
+        raise ConfigurationError(f'gpus={gpus!r}, but it must be a count, a list of ids such as [0, 2], or "all".')
+    if len(set(ids)) < len(ids):
+        raise ConfigurationError(f"gpus={gpus!r} names a GPU twice. List each id once.")
+    # SLURM can bind each task to one GPU, which is then all that the task sees.
+    bound = visible == 1 and int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "SLURM_LOCALID" in os.environ
+    if max(ids) >= visible and not bound:
+        fewer = f'gpus={visible}, gpus="all", or ' if visible else ""
+        raise ConfigurationError(
+            f"gpus={gpus!r}, but this machine has {visible}. Use {fewer}processes={len(ids)} to run on the CPU."
+        )
+    return ids
+
+
+def seconds(name: str, value: object) -> float:
+    """A duration in any of its spellings; None is for ever."""
+    if value is None:
+        return math.inf
+    duration = value
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", value.strip())):
+        duration = dict(zip(("days", "hours", "minutes", "seconds"), map(int, match.groups()), strict=True))
+    units = {"weeks", "days", "hours", "minutes", "seconds", "milliseconds"}
+    if isinstance(duration, dict) and duration.keys() <= units and all(map(_is_real, duration.values())):
+        duration = timedelta(**duration)
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    if isinstance(duration, int | float) and _is_real(duration) and duration > 0:
+        return float(duration)
+    raise ConfigurationError(
+        f'{name}={value!r} is not a positive duration. Use "DD:HH:MM:SS", a timedelta, {{"hours": 12}} or seconds.'
+    )
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigurationError(f"{name}={value!r} is not known. {suggest(value, choices)}")
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    if not _is_whole(value) or value < least:
+        raise ConfigurationError(f"{name}={value!r}, but it must be a whole number, {least} or more.")
+
+
+def _check_count_or_fraction(name: str, value: Any) -> None:
+    if value is None or (_is_whole(value) and value >= 0) or (isinstance(value, float) and 0 <= value <= 1):
+        return
+    raise ConfigurationError(f"{name}={value!r}, but it must be a whole count, or a fraction from 0.0 to 1.0.")
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,177 @@
+"""A file or folder at any fsspec URL."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+from urllib.parse import quote
+
+from structlit.errors import ConfigurationError
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+_EXTRAS |= {"http": "http", "https": "http"}
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    """Text with the passwords and query strings of its URLs taken out."""
+    text = re.sub(r"(?<=://)[^/\s:@]*:[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", text)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A URL and its options. It holds no filesystem object, because those survive neither a fork nor a pickle."""
+
+    url: str = field(repr=False)
+    options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, url: "str | os.PathLike[str]", options: dict[str, Any] | None = None) -> "Location":
+        text = os.fspath(url).removeprefix("file://")
+        if "://" not in text:
+            return cls(os.path.abspath(os.path.expanduser(text)))
+        return cls(text if text.endswith("://") else text.rstrip("/"), options or {})
+
+    def __truediv__(self, name: str) -> "Location":
+        base, rest = self._split()
+        return Location(f"{base}/{quote(name, safe='=/') if self._is_http else name}{rest}", self.options)
+
+    def __str__(self) -> str:
+        return self.url if self.is_local else redact(self.url)
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self._split()[0])
+
+    @property
+    def parent(self) -> "Location":
+        base, rest = self._split()
+        return Location(os.path.dirname(base) + rest, self.options)
+
+    @property
+    def _is_http(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
+    def _split(self) -> tuple[str, str]:
+        """The part of the URL that a child's name is added to, and whatever follows it."""
+        if self.is_local:
+            return self.url, ""
+        start = self.url.index("://")
+        after = re.search(r"\?" if self._is_http else r"::(?=\w+://)", self.url[start:])
+        cut = start + after.start() if after else len(self.url)
+        return self.url[:cut], self.url[cut:]
+
+    def _resolve(self) -> tuple[Any, str]:
+        import fsspec
+
+        if self.is_local:
+            # Not through url_to_fs, which cuts a path at "::".
+            return fsspec.filesystem("file"), self.url
+        protocol = self.url.partition("://")[0].rpartition("::")[2]
+        try:
+            filesystem, path = fsspec.core.url_to_fs(self.url, **self.options)
+        except ImportError as error:
+            fix = f'structlit\'s "{_EXTRAS[protocol]}" extra' if protocol in _EXTRAS else "it"
+            raise ConfigurationError(
+                f"{self} needs a storage backend that is missing ({error}). Install {fix}."
+            ) from None
+        except ValueError as error:
+            raise ConfigurationError(f"{self} is not a usable URL: {self.describe(error)}") from None
+        # Listings are cached, and another process may have written since.
+        filesystem.invalidate_cache()
+        return filesystem, path
+
+    def describe(self, error: BaseException) -> str:
+        """An error's text, without the credentials that backends like to quote."""
+        text = redact(f"{type(error).__name__}: {error}")
+        for secret in _secrets(self.options):
+            text = text.replace(secret, "***")
+        return text
+
+    def exists(self) -> bool:
+        # fs.exists answers False for any failure, and an outage must not look like an empty folder.
+        filesystem, path = self._resolve()
+        try:
+            filesystem.info(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def size(self) -> int:
+        filesystem, path = self._resolve()
+        return int(filesystem.size(path))
+
+    def names(self) -> list[str]:
+        """What this folder holds; nothing, if it does not exist."""
+        filesystem, path = self._resolve()
+        try:
+            entries = [entry.rstrip("/") for entry in filesystem.ls(path, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(os.path.basename(entry) for entry in entries if entry != path.rstrip("/"))
+
+    def read(self) -> bytes:
+        filesystem, path = self._resolve()
+        return bytes(filesystem.cat_file(path))
+
+    def write(self, data: bytes) -> None:
+        with self.writing() as file:
+            file.write(data)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """Open for writing. After an error the file may hold a part, so whoever reads it needs a checksum."""
+        filesystem, path = self._resolve()
+        # On an object store there are no folders to make, and makedirs would create a mistyped bucket.
+        if not filesystem.async_impl:
+            filesystem.makedirs(os.path.dirname(path), exist_ok=True)
+        with filesystem.open(path, "wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def replace(self, data: bytes) -> None:
+        """Write so that a reader, or a kill, finds the old bytes or the new ones."""
+        if self.is_local:
+            draft = Location(f"{self.url}.draft")
+            draft.write(data)
+            os.replace(draft.url, self.url)
+        else:
+            self.write(data)
+
+    def remove(self) -> None:
+        """Delete this file, if it is there."""
+        filesystem, path = self._resolve()
+        with contextlib.suppress(FileNotFoundError):
+            # fs.rm would read brackets in the name as a pattern.
+            filesystem.rm_file(path)
+
+    def remove_folder(self) -> None:
+        """Delete this folder and the files directly in it."""
+        if self.is_local:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.url)
+            return
+        for name in self.names():
+            (self / name).remove()
+        filesystem, path = self._resolve()
+        if not filesystem.async_impl and filesystem.isdir(path):
+            filesystem.rmdir(path)
+
+
+def _secrets(options: dict[str, Any], secret: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        hidden = secret or bool(_SECRET_OPTION.search(str(name)))
+        if isinstance(value, dict):
+            yield from _secrets(value, hidden)
+        elif hidden and isinstance(value, str) and len(value) > 3:
+            yield value
