@@ -1,0 +1,144 @@
+"""What the loops see of a loader: windows of batches, from a position that can be saved."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from structlit.distributed import World
+from structlit.errors import ConfigurationError
+
+Batch = tuple[Any, int]
+"""A batch and its sample count."""
+
+
+@dataclass(frozen=True)
+class FeedContext:
+    """What every feed needs to know about the call that it serves."""
+
+    world: World
+    seed: int
+    name: str
+    """How messages call this loader, such as "training loader"."""
+    training: bool
+    limit: int | float | None = None
+    lockstep: bool = True
+    """Whether all ranks must see the same number of rounds."""
+    stand_ins: bool = False
+    """Whether a rank without a batch needs one to run the step on all the same."""
+
+
+@dataclass(slots=True)
+class Window:
+    """The micro-batches of one step. In each round every rank has one batch, or none."""
+
+    index: int
+    """The `batch_idx` of the first round."""
+    present: list[bool]
+    """Whether this rank has a batch, for each round."""
+    fetch: Callable[[], Batch]
+    """Gives this rank's next batch. Batches load one by one, so random draws interleave as in a plain loop."""
+    even: bool = True
+    """Whether every rank is known to have batches of one size."""
+    name: str | None = None
+    """The data set, where there are several."""
+
+
+class Feed(ABC):
+    """One loader as one rank reads it. Call `start`, `take` until it gives None, then `reset`."""
+
+    length: int | None
+    """Rounds in an epoch, if known. It is the same on every rank."""
+    batch_size: int | None = None
+    mixes = False
+    """Whether steps draw from different data sets, and so may use different parameters."""
+    dataset_name: str | None = None
+    """For evaluation over named data sets: this one's name. Its metrics also count towards overall ones."""
+
+    def __init__(self, context: FeedContext) -> None:
+        self.context = context
+        self.index = 0
+        """Rounds taken in this epoch."""
+        self.exhausted = False
+        """Whether all ranks know that the epoch has no further round."""
+
+    @abstractmethod
+    def start(self, epoch: int) -> None:
+        """Begin to read `epoch` at the current position."""
+
+    @abstractmethod
+    def take(self, rounds: int) -> Window | None:
+        """The next window, shorter at the end of the epoch; None after it."""
+
+    @abstractmethod
+    def stand_in(self) -> Batch:
+        """A batch for a rank that must run a step without having one. It does not move the position."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Move the position to the start of an epoch."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End any worker processes."""
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """The position, cheaply enough to ask at every step."""
+
+    @abstractmethod
+    def rewind(self, mark: Any) -> None:
+        """Make `state_dict` describe an earlier `mark` of this epoch. Nothing is read afterwards."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's position."""
+
+    @abstractmethod
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        """Take the position from the states of all ranks of a job, which may have had another size."""
+
+    def _cap(self, rounds: int | None) -> int | None:
+        """The most rounds that `limit_*_batches` allows of so many; None for no bound."""
+        limit = self.context.limit
+        if not isinstance(limit, float):
+            return limit
+        if limit == 1.0:
+            return None
+        if rounds is None:
+            raise ConfigurationError(
+                f"A limit of {limit} is a fraction, but the {self.context.name} has no length. Give a count of batches."
+            )
+        if int(rounds * limit) == 0:
+            raise ConfigurationError(
+                f"A limit of {limit} leaves none of the {self.context.name}'s {rounds} batches. Raise it."
+            )
+        return int(rounds * limit)
+
+    def _agree(self, mine: int, rounds: int) -> tuple[list[bool], bool]:
+        """For data that each rank reads by itself: this rank's part in a window, and whether all take part."""
+        world = self.context.world
+        if world.size == 1 or not self.context.lockstep:
+            return [True] * mine, world.size == 1
+        counts = world.sum([float(i < mine) for i in range(rounds)], f"count of the {self.context.name}'s batches")
+        busy = [count for count in counts if count]
+        return [i < mine for i in range(len(busy))], all(count == world.size for count in busy)
+
+    def _check_kind(self, state: dict[str, Any], kind: str) -> None:
+        if state["kind"] != kind:
+            raise ConfigurationError(
+                f"The checkpoint stopped inside an epoch of {state['kind']} data, but the {self.context.name} is now "
+                f"{kind}. Resume with the same kind of loader, or from a checkpoint at the end of an epoch."
+            )
+
+
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def tell_epoch(target: Any, epoch: int) -> None:
+    if callable(set_epoch := getattr(target, "set_epoch", None)):
+        set_epoch(epoch)

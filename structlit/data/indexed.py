@@ -1,0 +1,195 @@
+"""Feeds over data that can be indexed, which resume without loading what they skip."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from itertools import islice, tee
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from structlit import rng
+from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
+from structlit.data.loading import Loading
+from structlit.data.order import Order, chunks, draw_base_seed
+from structlit.errors import ConfigurationError, warn
+from structlit.tree import fingerprint, sample_count
+
+_Round = tuple[int, list[list[Any]]]
+"""The position before a round, and its batches of indices in rank order."""
+
+
+class IndexedFeed(Feed):
+    """Deals the batches of one global order to the ranks in turn. The position counts the indices dealt."""
+
+    def __init__(self, loader: DataLoader[Any], context: FeedContext, *, listed: bool = False) -> None:
+        super().__init__(context)
+        self._loader, self._listed = loader, listed
+        self._order, self._loading = Order(loader, context), Loading(loader)
+        self._batched = loader.batch_sampler is not None
+        self.batch_size = self._order.batch_size if self._batched else None
+        self._position = 0
+        self._known_as: str | None = None
+
+        world, count = context.world, self._order.count()
+        sample = fingerprint(loader.dataset[0]) if listed and count else None
+        views = world.all_gather((count, length_of(loader.dataset), sample), f"size of the {context.name}")
+        self._per_rank = self._order.per_rank or len(set(views)) > 1
+        self._place, self._ranks = (0, 1) if self._per_rank else (world.rank, world.size)
+        # Evaluation drops only what one process would, so that its metrics do not depend on the ranks.
+        self._whole_rounds = self._order.drop_last and context.training
+        counts = [view[0] for view in views if view[0] is not None]
+        rounds = None
+        if len(counts) == world.size:
+            rounds = max(counts) // self._ranks if self._whole_rounds else -(-max(counts) // self._ranks)
+        if rounds == 0:
+            raise ConfigurationError(self._why_empty())
+        self._most = self._cap(rounds)
+        self.length = rounds if self._most is None else min(self._most, rounds or self._most)
+
+    def _why_empty(self) -> str:
+        name, samples = self.context.name, length_of(self._loader.dataset)
+        if samples and self._order.drop_last:
+            return (
+                f"The {name} is empty: drop_last=True drops all {samples} samples, fewer than one batch of "
+                f"{self.batch_size} on each of {self._ranks} process(es). Use a smaller batch, or drop_last=False."
+            )
+        return f"The {name} is empty. Check the data set's path, filters and split, and the sampler."
+
+    def start(self, epoch: int) -> None:
+        context = self.context
+        if context.training and self.index == 0 and not self._listed and self._loader.generator is None:
+            draw_base_seed(self._loader, epoch)
+        tell_epoch(self._loader.dataset, epoch)
+        batches, head = self._order.batches(epoch, self._position)
+        self._recognise(head)
+        rounds = self._deal(batches)
+        if self._most is not None:
+            rounds = islice(rounds, max(self._most - self.index, 0))
+        self._loaded: Iterator[Any] | None = None
+        if self._loading.in_workers:
+            rounds, ahead = tee(rounds)
+            owner = context.world.rank if self._per_rank else None
+            self._loaded = self._loading.through_workers(
+                (
+                    mine,
+                    epoch,
+                    rng.derive(context.seed, context.name, epoch, owner, at + sum(map(len, dealt[: self._place]))),
+                )
+                for at, dealt in ahead
+                for mine in dealt[self._place : self._place + 1]
+            )
+        self._rounds, self._next = rounds, next(rounds, None)
+        self._example = self._next[1][0] if self._next else [0]
+        self.exhausted = self._next is None and not self._per_rank
+
+    def _recognise(self, head: list[Any]) -> None:
+        """Check that this epoch's order is the one that the other ranks, and the checkpoint, have."""
+        context = self.context
+        known_as = hashlib.sha256(repr([fingerprint(item) for item in head]).encode()).hexdigest()[:16]
+        if self._position and self._known_as not in (None, known_as):
+            warn(
+                f"The {context.name}'s order is not the one that the checkpoint stopped in, so the rest of this epoch "
+                "may repeat or miss samples. The data set has changed, or its sampler has an unseeded generator."
+            )
+        self._known_as = known_as
+        if self._ranks > 1:
+            number = float(int(known_as[:12], 16))
+            most, least = context.world.max([number, -number], f"order of the {context.name}")
+            if most != -least:
+                raise ConfigurationError(
+                    f"The {context.name}'s sampler gives another order on each rank. Seed it the same everywhere and "
+                    "the Engine will share out its batches, or, if it shares them out itself, give it `num_replicas`."
+                )
+
+    def _deal(self, batches: Iterator[list[Any]]) -> Iterator[_Round]:
+        position = self._position
+        for dealt in chunks(batches, self._ranks):
+            if self._whole_rounds and len(dealt) < self._ranks:
+                return
+            yield position, dealt
+            position += sum(map(len, dealt))
+
+    def take(self, rounds: int) -> Window | None:
+        present: list[bool] = []
+        mine, even = [], True
+        while self._next is not None and len(present) < rounds:
+            dealt = self._next[1]
+            present.append(self._place < len(dealt))
+            if present[-1]:
+                mine.append(dealt[self._place])
+            if self._ranks > 1:
+                even = even and len(dealt) == self._ranks and len(set(map(len, dealt))) == 1
+            self._position += sum(map(len, dealt))
+            self._next = next(self._rounds, None)
+        if self._per_rank:
+            present, even = self._agree(len(mine), rounds)
+            self.exhausted = len(present) < rounds
+        else:
+            self.exhausted = self._next is None
+        if not present:
+            return None
+        window = Window(self.index, present, map(self._load, mine).__next__, even)
+        self.index += len(present)
+        return window
+
+    def _load(self, indices: list[Any]) -> Batch:
+        batch = self._loading.load(indices) if self._loaded is None else next(self._loaded)
+        return batch, len(indices) if self._batched else sample_count(batch)
+
+    def stand_in(self) -> Batch:
+        if length_of(self._loader.dataset) == 0:
+            raise ConfigurationError(
+                f"This rank's {self.context.name} is empty, but every rank must run every step here. "
+                "Give all ranks the whole data set: the Engine shares it out."
+            )
+        batch = self._loading.load(self._example)
+        return batch, sample_count(batch)
+
+    def reset(self) -> None:
+        self.index = self._position = 0
+        self._loading.end_epoch()
+
+    def close(self) -> None:
+        self._loading.close()
+
+    def mark(self) -> tuple[int, int]:
+        return self.index, self._position
+
+    def rewind(self, mark: tuple[int, int]) -> None:
+        self.index, self._position = mark
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "kind": "indexed",
+            "position": self._position,
+            "index": self.index,
+            "span": self._span,
+            "per_rank": self._per_rank,
+            "order": self._known_as,
+        }
+
+    @property
+    def _span(self) -> int:
+        return self._ranks * (self._order.batch_size or 1)
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        world = self.context.world
+        state = states[world.rank if len(states) == world.size else 0]
+        if state["index"] == 0:
+            return
+        self._check_kind(state, "indexed")
+        if state["per_rank"] != self._per_rank or (self._per_rank and len(states) != world.size):
+            warn(restarts_epoch(self.context, len(states)))
+            return
+        self._position, self._known_as = state["position"], state["order"]
+        # Rounded down, so that a limit that is not reached stays not reached.
+        self.index = max(math.floor(state["index"] * state["span"] / self._span), 1)
+
+
+def restarts_epoch(context: FeedContext, before: int) -> str:
+    return (
+        f"The {context.name} shares out its data itself, so its position on {before} process(es) means nothing on "
+        f"{context.world.size}: this epoch's data starts again. Resume on {before}, or let the Engine share it out "
+        "(with structlit.data.shard, for a stream)."
+    )

@@ -1,0 +1,105 @@
+"""The base class for a run's data."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from structlit.data.transfer import to_device
+from structlit.hparams import HasHyperparameters
+
+if TYPE_CHECKING:
+    from structlit.task.trainer import Trainer
+
+
+class DataHooks:
+    """What a DataModule and a TaskModule can both say about data."""
+
+    def prepare_data(self) -> None:
+        """Download or write files. It runs once on each node while the other ranks wait, so set no attributes."""
+
+    def setup(self, stage: str) -> None:
+        """Build data sets, on every rank. `stage` is "fit", "validate", "test" or "predict"."""
+
+    def teardown(self, stage: str) -> None:
+        """Runs at the end of the call, after an exception too."""
+
+    def train_dataloader(self) -> Any:
+        return None
+
+    def val_dataloader(self) -> Any:
+        return None
+
+    def test_dataloader(self) -> Any:
+        return None
+
+    def predict_dataloader(self) -> Any:
+        return None
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return batch
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """Move a batch. Override it for a type that is no container and has no `to` method."""
+        return to_device(batch, device)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return batch
+
+
+class DataModule(DataHooks, HasHyperparameters):
+    """The loaders of a task, with the code that prepares them."""
+
+    trainer: "Trainer | None" = None
+    """The call in progress, if there is one."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to keep in each checkpoint. The position in the epoch is kept without it."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    @classmethod
+    def from_datasets(
+        cls,
+        train_dataset: Any = None,
+        val_dataset: Any = None,
+        test_dataset: Any = None,
+        predict_dataset: Any = None,
+        batch_size: int = 1,
+        num_workers: int = 0,
+        **loader_options: Any,
+    ) -> "DataModule":
+        """A data module that shuffles the training set and reads the others in order.
+
+        Each data set may be a list or dict of them. `loader_options` go to every DataLoader.
+        """
+        options = {"batch_size": batch_size, "num_workers": num_workers, **loader_options}
+        return _FromDatasets(train_dataset, val_dataset, test_dataset, predict_dataset, options)
+
+
+class _FromDatasets(DataModule):
+    def __init__(self, train: Any, val: Any, test: Any, predict: Any, options: dict[str, Any]) -> None:
+        self.train, self.val, self.test, self.predict, self.options = train, val, test, predict, options
+
+    def _loader(self, dataset: Any, training: bool = False) -> Any:
+        if dataset is None:
+            return None
+        if isinstance(dataset, dict):
+            return {name: self._loader(part, training) for name, part in dataset.items()}
+        if isinstance(dataset, list | tuple) and dataset and isinstance(dataset[0], Dataset):
+            return [self._loader(part, training) for part in dataset]
+        options = {"shuffle": not isinstance(dataset, IterableDataset), **self.options}
+        return DataLoader(dataset, **(options if training else options | {"shuffle": False, "drop_last": False}))
+
+    def train_dataloader(self) -> Any:
+        return self._loader(self.train, training=True)
+
+    def val_dataloader(self) -> Any:
+        return self._loader(self.val)
+
+    def test_dataloader(self) -> Any:
+        return self._loader(self.test)
+
+    def predict_dataloader(self) -> Any:
+        return self._loader(self.predict)

@@ -1,0 +1,53 @@
+"""Sharing out a stream among ranks and loader workers."""
+
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from structlit import rng
+from structlit.data.feed import tell_epoch
+
+T = TypeVar("T")
+
+
+def shard(stream: Iterable[T]) -> IterableDataset[T]:
+    """Wrap a stream that every rank and worker would read whole, so that each item goes to exactly one of them.
+
+    Each still iterates over all of `stream`, so keep it cheap (file names, undecoded records) and do heavy
+    work in `collate_fn`. The batches are those of one process, and a run resumes on any number of processes.
+    """
+    return ShardedStream(stream)
+
+
+class ShardedStream(IterableDataset[Any]):
+    def __init__(self, stream: Iterable[Any]) -> None:
+        self.stream = stream
+        self.place(rank=0, ranks=1, block=1, skip=0, seed=0)
+
+    def place(self, *, rank: int, ranks: int, block: int, skip: int, seed: int) -> None:
+        """After `skip` items, deal blocks of `block` items to the ranks in turn."""
+        self._rank, self._ranks, self._block, self._skip, self._seed = rank, ranks, block, skip, seed
+
+    def set_epoch(self, epoch: int) -> None:
+        tell_epoch(self.stream, epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        turn, turns = worker * self._ranks + self._rank, workers * self._ranks
+        for number, item in enumerate(islice(self._whole(), self._skip, None)):
+            if number // self._block % turns == turn:
+                yield item
+
+    def _whole(self) -> Iterator[Any]:
+        """The stream with the same random draws in every reader, without which their shares would overlap."""
+        iterator = None
+        for number in count():
+            with rng.forked(seed=rng.derive(self._seed, number)):
+                iterator = iter(self.stream) if iterator is None else iterator
+                items = list(islice(iterator, 32))
+            yield from items
+            if len(items) < 32:
+                return

@@ -1,0 +1,235 @@
+"""Feeds over data that can only be iterated."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from structlit import rng
+from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
+from structlit.data.indexed import restarts_epoch
+from structlit.data.loading import WorkerStart, stop_workers
+from structlit.data.order import chunks
+from structlit.data.shard import ShardedStream
+from structlit.errors import ConfigurationError, warn
+from structlit.tree import fingerprint, sample_count
+
+_END = object()
+
+
+class StreamFeed(Feed):
+    """Each rank reads its own stream, which resumes through its `state_dict`, or else by being read again.
+
+    Every read has random generators of its own, seeded from the position, so that reading again gives the
+    same batches whatever the model has drawn in between.
+    """
+
+    _read: int
+    """Batches that this rank has read in this epoch."""
+    _skip: int
+    """Items of a sharded stream that a job of another size has used."""
+
+    def __init__(self, source: Iterable[Any], context: FeedContext) -> None:
+        super().__init__(context)
+        self._source: Any = source
+        self._loader = source if isinstance(source, DataLoader) else None
+        self._dataset: Any = source if self._loader is None else self._loader.dataset
+        self._plain_loader = type(source).__iter__ is DataLoader.__iter__
+        self._workers = 0 if self._loader is None else self._loader.num_workers
+        self.batch_size = None if self._loader is None else self._loader.batch_size
+        candidates = (source,) if self._workers else (source, self._dataset)
+        self._keeper: Any = next((c for c in candidates if hasattr(c, "load_state_dict")), None)
+        """What holds the stream's own state, if anything does."""
+        self._iterator: Iterator[Any] | None = None
+        self._example: Batch | None = None
+        self._checked = False
+        self._own_state: Any = None
+        self._state_at_start: Any = None
+        self._rewound = False
+        self.reset()
+
+        lengths = context.world.all_gather(length_of(source), f"size of the {context.name}")
+        rounds = None if None in lengths else max(length or 0 for length in lengths)
+        self._most = self._cap(rounds)
+        self.length = rounds if self._most is None else min(self._most, rounds or self._most)
+
+    def start(self, epoch: int) -> None:
+        context, self._epoch = self.context, epoch
+        samplers = (getattr(self._source, name, None) for name in ("sampler", "batch_sampler"))
+        for target in {id(t): t for t in (self._source, self._dataset, *samplers)}.values():
+            tell_epoch(target, epoch)
+        if isinstance(self._dataset, ShardedStream):
+            seed, world = rng.derive(context.seed, context.name, epoch), context.world
+            self._dataset.place(
+                rank=world.rank, ranks=world.size, block=self.batch_size or 1, skip=self._skip, seed=seed
+            )
+        self.exhausted = False
+        resumes_itself = self._own_state is not None
+        if self._keeper is not None and context.training:
+            if resumes_itself:
+                self._keeper.load_state_dict(self._own_state)
+            elif self._state_at_start is not None:
+                self._keeper.load_state_dict(copy.deepcopy(self._state_at_start))
+            elif not isinstance(self._keeper, DataLoader):
+                self._state_at_start = copy.deepcopy(self._keeper.state_dict())
+        self._own_state = None
+        self._iterator = self._batches()
+        if not resumes_itself and not self._ended:
+            count, self._read = self._read, 0
+            for _ in range(count):
+                self._next()
+                context.world.pulse.beats += 1
+
+    def _batches(self) -> Iterator[Any]:
+        loader = self._loader
+        if loader is None or not self._plain_loader:
+            yield from self._source
+        elif self._workers:
+            # Fresh workers for each epoch: persistent ones would miss set_epoch, and carry generators that no
+            # checkpoint holds. Without a generator of its own, the loader seeds them from this read's.
+            fresh = copy.copy(loader)
+            vars(fresh).update(
+                persistent_workers=False, generator=None, worker_init_fn=WorkerStart(loader.worker_init_fn)
+            )
+            iterator = iter(fresh)
+            try:
+                yield from iterator
+            finally:
+                stop_workers(iterator)
+        elif loader.batch_size is None:
+            yield from map(loader.collate_fn, self._dataset)
+        else:
+            for samples in chunks(self._dataset, loader.batch_size):
+                # A stream that has run out may have reset its own state, which must not pass for a position.
+                self._ended = len(samples) < loader.batch_size
+                if not (self._ended and loader.drop_last):
+                    yield loader.collate_fn(samples)
+
+    def _next(self) -> Any:
+        context = self.context
+        assert self._iterator is not None
+        with rng.forked(seed=rng.derive(context.seed, context.name, self._epoch, context.world.rank, self._read)):
+            batch = next(self._iterator, _END)
+        if batch is _END:
+            self._ended = True
+        else:
+            self._read += 1
+        return batch
+
+    def take(self, rounds: int) -> Window | None:
+        wanted = rounds if self._most is None else min(rounds, self._most - self.index)
+        if wanted <= 0:
+            return None
+        mine: list[Batch] = []
+        while len(mine) < wanted and not self._ended and (batch := self._next()) is not _END:
+            mine.append((batch, sample_count(batch)))
+        if not self._checked:
+            self._check(mine)
+        if mine and self.context.stand_ins:
+            self._example = mine[-1]
+        present, even = self._agree(len(mine), wanted)
+        window = Window(self.index, present, iter(mine).__next__, even)
+        self.index += len(present)
+        self.exhausted = len(present) < wanted or self.index == self._most
+        return window if present else None
+
+    def _check(self, mine: list[Batch]) -> None:
+        """On the first window: is the stream empty, or read whole by several readers?"""
+        self._checked = True
+        context, world = self.context, self.context.world
+        mark = fingerprint(mine[0][0]) if mine and (world.size > 1 or self._workers > 1) else None
+        views = world.all_gather((bool(mine), mark), f"first batch of the {context.name}")
+        busy = [rank for rank, (has_batch, _) in enumerate(views) if has_batch]
+        if not busy and self.index == 0:
+            raise ConfigurationError(f"The {context.name} is empty. Check its source, and that it can be read again.")
+        if busy and context.stand_ins and len(busy) < world.size:
+            self._example = world.broadcast(mine[0] if mine else None, "stand-in batch", busy[0])
+        if isinstance(self._dataset, ShardedStream):
+            return
+        marks = [mark for _, mark in views if mark is not None]
+        if len(marks) > 1 and len(set(marks)) == 1 and world.rank == 0:
+            warn(self._duplicated("rank"))
+        if self._workers > 1 and mark is not None and self.index == 0 and isinstance(self._dataset, IterableDataset):
+            second = mine[1][0] if len(mine) > 1 else self._peek()
+            if second is not _END and fingerprint(second) == mark:
+                warn(self._duplicated("loader worker"))
+
+    def _peek(self) -> Any:
+        """The next batch from the workers, which stays unread."""
+        rest = self._iterator
+        assert rest is not None
+        batch = next(rest, _END)
+
+        def again() -> Iterator[Any]:
+            if batch is not _END:
+                yield batch
+            yield from rest
+
+        self._iterator = again()
+        return batch
+
+    def _duplicated(self, reader: str) -> str:
+        return (
+            f"Every {reader} gets the same first batch from the {self.context.name}, so each seems to read the whole "
+            "stream and its samples are duplicated. Wrap the stream in structlit.data.shard(...), or shard it yourself."
+        )
+
+    def stand_in(self) -> Batch:
+        assert self._example is not None
+        return self._example
+
+    def reset(self) -> None:
+        self.close()
+        self.index = self._read = self._skip = self._skip_index = 0
+        self._ended = False
+        self._state_at_start = None
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            self._iterator.close()  # type: ignore[attr-defined]
+        self._iterator = None
+
+    def mark(self) -> tuple[int, int, bool]:
+        return self.index, self._read, self._ended
+
+    def rewind(self, mark: tuple[int, int, bool]) -> None:
+        self._rewound = self._rewound or mark != self.mark()
+        self.index, self._read, self._ended = mark
+
+    def state_dict(self) -> dict[str, Any]:
+        # A StatefulDataLoader that is asked between epochs starts the next one, with the wrong seeds.
+        between = self.index == 0 and isinstance(self._keeper, DataLoader)
+        own = None if self._keeper is None or self._rewound or between else self._keeper.state_dict()
+        dealt = (self.index - self._skip_index) * self.context.world.size * (self.batch_size or 1)
+        return {
+            "kind": "streamed",
+            "index": self.index,
+            "read": self._read,
+            "ended": self._ended,
+            "own": own if self._own_state is None else self._own_state,
+            "at_start": self._state_at_start,
+            "items": self._skip + dealt if isinstance(self._dataset, ShardedStream) else None,
+            "skip": [self._skip, self._skip_index],
+            "batch_size": self.batch_size,
+        }
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        world = self.context.world
+        same_size = len(states) == world.size
+        state = states[world.rank if same_size else 0]
+        if state["index"] == 0:
+            self._own_state = state.get("own") if same_size and self._keeper is not None else None
+            return
+        self._check_kind(state, "streamed")
+        sharded = state["items"] is not None and isinstance(self._dataset, ShardedStream)
+        if same_size and not (sharded and state["batch_size"] != self.batch_size):
+            self.index, self._read, self._ended = state["index"], state["read"], state["ended"]
+            self._skip, self._skip_index = state["skip"]
+            self._state_at_start = state["at_start"]
+            self._own_state = state["own"] if self._keeper is not None else None
+        elif sharded:
+            self._skip = state["items"]
+            self.index = self._skip_index = max(self._skip // (world.size * (self.batch_size or 1)), 1)
+        else:
+            warn(restarts_epoch(self.context, len(states)))
