@@ -1,0 +1,1 @@
+"""Logged values: stored as they come, and reduced over steps and ranks late and together."""

@@ -1,0 +1,177 @@
+"""All that one phase logs on one rank."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from structlit.errors import ConfigurationError, suggest
+from structlit.metrics import objects
+from structlit.metrics.meter import Meter, Options, Weight
+
+LOSS = "<loss>"
+"""The meter for the losses that `training_step` returns. No logger or callback sees it."""
+_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+
+
+class Meters:
+    """`log` only stores. A value gets its weight in `commit`, once the step has said what that is."""
+
+    def __init__(self, training: bool) -> None:
+        self.training = training
+        self.meters: dict[str, Meter] = {}
+        self.agreed: list[str] = []
+        """The names that all ranks are known to share."""
+        self.in_batch = False
+        self.suffix = ""
+        """Added to the names that the current loader logs."""
+        self.overall = False
+        """Whether a value also counts towards its name without the suffix."""
+        self.samples = 0
+        self._pending: list[tuple[Meter, Any, Any]] = []
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool,
+        logger: bool | None,
+        on_step: bool | None,
+        on_epoch: bool | None,
+        reduce_fx: Any,
+        add_suffix: bool,
+        batch_size: Any,
+    ) -> None:
+        metric = None
+        if isinstance(value, torch.Tensor) and value.ndim == 0:
+            # A copy, because `loss += penalty` after logging would change a mere view.
+            value = value.detach().clone()
+        elif objects.is_metric(value):
+            metric, value = value, value._forward_cache
+            value = value.detach() if isinstance(value, torch.Tensor) and value.ndim == 0 else None
+        elif type(value) is not float:
+            value = _as_number(name, value)
+        suffixes = ("",) if not (self.suffix and add_suffix) else (self.suffix, "") if self.overall else (self.suffix,)
+        for suffix in suffixes:
+            meter = self.meters.get(name + suffix) if isinstance(name, str) else None
+            if meter is None:
+                options = self._options(name, prog_bar, logger, on_step, on_epoch, reduce_fx, metric, suffix)
+                meter = self.meters[name + suffix] = Meter(options)
+            if metric is not None:
+                meter.metric = metric
+                if value is None or not meter.options.on_step:
+                    continue
+            self._pending.append((meter, value, batch_size))
+
+    def _options(
+        self,
+        name: Any,
+        prog_bar: bool,
+        logger: Any,
+        on_step: Any,
+        on_epoch: Any,
+        reduce_fx: Any,
+        metric: Any,
+        suffix: str,
+    ) -> Options:
+        if not isinstance(name, str) or not name:
+            raise ConfigurationError(f"self.log needs a name first, but got {name!r}. Use log_dict for a dict.")
+        if name in ("step", "epoch") and logger is not False:
+            logger = False  # Each row has these two already.
+        reduce = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+        if reduce is None:
+            raise ConfigurationError(
+                f"self.log({name!r}) has reduce_fx={reduce_fx!r}. {suggest(reduce_fx, ['mean', 'sum', 'min', 'max'])} "
+                "For anything else, log a torchmetrics object."
+            )
+        per_step = self.training and self.in_batch
+        on_step = per_step if on_step is None else on_step
+        on_epoch = not per_step if on_epoch is None else on_epoch
+        if not (on_step or on_epoch):
+            raise ConfigurationError(f"self.log({name!r}) has neither on_step nor on_epoch. Set one of them.")
+        if not per_step and not on_epoch:
+            on_step, on_epoch = False, True
+        return Options(on_step, on_epoch, reduce, prog_bar, logger is not False, metric is not None, suffix)
+
+    def commit(self, weight: Weight, step: int) -> None:
+        """Give what has been logged since the last commit its weight, unless it came with a `batch_size`."""
+        skipped = type(weight) is not torch.Tensor and weight == 0
+        for meter, value, batch_size in self._pending:
+            meter.add(value, weight if batch_size is None or skipped else batch_size, step)
+        self._pending.clear()
+
+    def commit_hooks(self, step: int) -> None:
+        """Commit what hooks have logged between batches, where each rank speaks for the samples that it saw."""
+        for meter, value, batch_size in self._pending:
+            # A rank that saw nothing counts only if no other logs the name, and not with the NaN of an empty mean.
+            weight = self.samples or (1e-30 if bool(value == value) else 0.0)
+            meter.add(value, weight if batch_size is None else batch_size, step)
+        self._pending.clear()
+
+    def add_loss(self, loss: torch.Tensor, weight: Weight, step: int) -> None:
+        meter = self.meters.get(LOSS)
+        if meter is None:
+            meter = self.meters[LOSS] = Meter(Options(on_step=True, on_epoch=False, logger=False))
+        meter.add(loss.detach().clone(), weight, step)
+
+    def discard(self) -> None:
+        """Drop what has been logged since the last commit."""
+        self._pending.clear()
+
+    def forget(self, step: int) -> None:
+        """Drop all that the newest step has logged."""
+        self.discard()
+        for meter in self.meters.values():
+            meter.forget(step)
+
+    def seal(self) -> None:
+        """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
+        mine = [m for m in self.meters.values() if m.metric is not None and m.options.suffix in (self.suffix, "")]
+        for meter in mine:
+            meter.sealed.append(objects.copy_state(objects.find_metrics(meter.metric)))
+        for meter in mine:
+            meter.metric.reset()
+
+    def clear(self) -> list[Any]:
+        """Start afresh, and return the metric objects that were logged, for the caller to reset."""
+        logged = [meter.metric for meter in self.meters.values() if meter.metric is not None]
+        self.meters, self.agreed = {}, []
+        return logged
+
+    def state_dict(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """`attributes` are the module's metric objects, by path, whose states are saved beside this one."""
+        paths = {id(metric): path for path, metric in attributes.items()}
+        states = {}
+        for name, meter in self.meters.items():
+            path, loose = paths.get(id(meter.metric)), list(meter.sealed)
+            if meter.metric is not None and path is None:
+                loose.append(objects.copy_state(objects.find_metrics(meter.metric)))
+            states[name] = meter.state_dict() | {"path": path, "sealed": loose}
+        return {"meters": states, "samples": self.samples}
+
+    def load_state_dict(self, states: list[dict[str, Any]], attributes: dict[str, Any]) -> None:
+        """Take over the states of any number of ranks."""
+        self.clear()
+        self.discard()
+        self.samples = sum(state["samples"] for state in states)
+        for state in states:
+            for name, saved in state["meters"].items():
+                meter = self.meters.setdefault(name, Meter(Options(*saved["options"])))
+                meter.merge_state(saved)
+                meter.metric = attributes.get(saved["path"], meter.metric)
+                meter.sealed += saved["sealed"]
+
+
+def _as_number(name: str, value: Any) -> float | torch.Tensor:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach().reshape(()).clone()
+    if isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
+        return float(np.asarray(value).item())
+    if isinstance(value, torch.Tensor | np.ndarray):
+        found, fix = f"an array of shape {tuple(value.shape)}", "Reduce it first, with .mean() for example."
+    elif isinstance(value, dict) or objects.is_collection(value):
+        found, fix = f"a {type(value).__name__}", "Use self.log_dict."
+    else:
+        found, fix = f"a {type(value).__name__}", "Log a number, a one-element tensor or a torchmetrics object."
+    raise ConfigurationError(f"self.log({name!r}) got {found}, not one number. {fix}")

@@ -1,0 +1,112 @@
+"""torchmetrics objects: copying their states, and merging those of several ranks.
+
+torchmetrics takes seconds to import and is never imported here: its objects exist only if the user has done so.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from structlit.distributed import gather_ragged
+
+State = dict[str, dict[str, Any]]
+"""For a metric and each metric inside it, by path: its states and its count of updates."""
+_COUNT = "_update_count"
+
+
+def is_metric(value: object) -> bool:
+    library = sys.modules.get("torchmetrics")
+    return library is not None and isinstance(value, library.Metric)
+
+
+def is_collection(value: object) -> bool:
+    library = sys.modules.get("torchmetrics")
+    return library is not None and isinstance(value, library.MetricCollection)
+
+
+def find_metrics(module: nn.Module) -> dict[str, Any]:
+    """The metric objects in a module, or the metric itself and those inside it, by path."""
+    return {path: part for path, part in module.named_modules() if is_metric(part)}
+
+
+def copy_state(metrics: dict[str, Any]) -> State:
+    return {
+        path: {_COUNT: metric._update_count} | {name: _copy(getattr(metric, name)) for name in metric._defaults}
+        for path, metric in metrics.items()
+    }
+
+
+def _copy(value: Any) -> Any:
+    # Updates add to tensors in place, but only append to lists.
+    return value.detach().clone() if isinstance(value, torch.Tensor) else list(value)
+
+
+def on_device(state: State, device: torch.device | str) -> State:
+    def move(value: Any) -> Any:
+        if isinstance(value, list):
+            return [move(item) for item in value]
+        return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+    return {path: {name: move(value) for name, value in own.items()} for path, own in state.items()}
+
+
+def set_state(metrics: dict[str, Any], state: State) -> None:
+    for path, metric in metrics.items():
+        for name, value in state.get(path, {}).items():
+            setattr(metric, name, value)
+        metric._computed = None
+
+
+def set_merged(metrics: dict[str, Any], states: list[State]) -> None:
+    """Give each metric the state that it would have after seeing the data behind all of `states`."""
+    for path, metric in metrics.items():
+        parts = [on_device({path: s[path]}, metric.device)[path] for s in states if path in s]
+        used = [part for part in parts if part[_COUNT]] or parts[:1]
+        if not used:
+            metric.reset()
+            continue
+        merged = {name: _merge([part[name] for part in used], metric._reductions[name]) for name in metric._defaults}
+        set_state({path: metric}, {path: merged | {_COUNT: sum(part[_COUNT] for part in used)}})
+
+
+def _merge(values: list[Any], reduction: Any) -> Any:
+    if len(values) == 1:
+        return values[0]
+    if isinstance(values[0], list):
+        return [item for value in values for item in value]
+    if getattr(reduction, "__name__", "") == "dim_zero_cat":
+        return torch.cat([torch.atleast_1d(value) for value in values])
+    stacked = torch.stack(torch.broadcast_tensors(*values))
+    return stacked if reduction is None else reduction(stacked)
+
+
+def compute_merged(metric: Any, states: list[State]) -> Any:
+    """What the metric gives for all of `states`, with no collective and no change to the metric."""
+    metrics = find_metrics(metric)
+    own, syncs = copy_state(metrics), [(part, part._to_sync) for part in metrics.values()]
+    try:
+        set_merged(metrics, states)
+        for part, _ in syncs:
+            part._to_sync = False
+        return metric.compute()
+    finally:
+        set_state(metrics, own)
+        for part, sync in syncs:
+            part._to_sync = sync
+
+
+@contextmanager
+def safe_syncing(module: nn.Module) -> Iterator[None]:
+    """For users who call `compute` themselves: torchmetrics' own gather aborts when a rank has seen no sample."""
+    changed = [metric for metric in find_metrics(module).values() if metric.dist_sync_fn is None]
+    for metric in changed:
+        metric.dist_sync_fn = gather_ragged
+    try:
+        yield
+    finally:
+        for metric in changed:
+            metric.dist_sync_fn = None

@@ -1,0 +1,1 @@
+"""Optimizers and schedulers: reading `configure_optimizers`, stepping, and their state."""

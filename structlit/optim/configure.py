@@ -1,0 +1,108 @@
+"""Reading what `configure_optimizers` returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from structlit.errors import ConfigurationError, suggest, warn
+from structlit.settings import check_choice, check_whole
+
+_FORMS = (
+    'Return an optimizer, {"optimizer": ..., "lr_scheduler": ...}, ([optimizers], [schedulers]), '
+    "or a dict of these by name."
+)
+_PER_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+
+
+@dataclass(eq=False)
+class Schedule:
+    scheduler: Any
+    interval: str = "epoch"
+    frequency: int = 1
+    monitor: str | None = None
+    strict: bool = True
+    name: str | None = None
+    reduce_on_plateau: bool = False
+
+
+def read_optimizers(returned: Any) -> tuple[dict[str, Optimizer], list[Schedule]]:
+    """The optimizers by name (unnamed ones are "0", "1", ...) and their schedules."""
+    if returned is None or (isinstance(returned, list | tuple | dict) and not returned):
+        raise ConfigurationError(f"configure_optimizers is missing or returned no optimizer. {_FORMS}")
+    loose: list[Any] = []
+    if isinstance(returned, list | tuple) and len(returned) == 2 and isinstance(returned[0], list | tuple):
+        returned, schedulers = returned
+        loose = list(schedulers) if isinstance(schedulers, list | tuple) else [schedulers]
+    if isinstance(returned, Mapping) and "optimizer" not in returned:
+        entries = dict(returned)
+    else:
+        entries = {str(i): e for i, e in enumerate(returned if isinstance(returned, list | tuple) else [returned])}
+
+    optimizers, schedules = {}, [_schedule(entry, None) for entry in loose]
+    for name, entry in entries.items():
+        if isinstance(entry, Mapping):
+            _check_keys("configure_optimizers", entry, ("optimizer", "lr_scheduler", "monitor"))
+            if entry.get("lr_scheduler") is not None:
+                schedules.append(_schedule(entry["lr_scheduler"], entry.get("monitor")))
+            entry = entry.get("optimizer")
+        if not isinstance(entry, Optimizer) or not isinstance(name, str):
+            where = "" if str(name).isdigit() else f" under {name!r}"
+            raise ConfigurationError(
+                f"configure_optimizers returned a {type(entry).__name__}{where} where an optimizer belongs. {_FORMS}"
+            )
+        optimizers[name] = entry
+    for schedule in schedules:
+        if not any(getattr(schedule.scheduler, "optimizer", None) is o for o in optimizers.values()):
+            raise ConfigurationError(
+                f"The {type(schedule.scheduler).__name__} drives an optimizer that configure_optimizers did not "
+                "return. Build it on the one that is returned."
+            )
+    return optimizers, schedules
+
+
+def _schedule(entry: Any, monitor: str | None) -> Schedule:
+    options = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
+    _check_keys("An lr_scheduler dict", options, tuple(Schedule.__dataclass_fields__))
+    scheduler = options.get("scheduler")
+    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise ConfigurationError(
+            f"configure_optimizers gave a {type(scheduler).__name__} as a scheduler. It needs step, state_dict and "
+            'load_state_dict methods, and in a dict it goes under "scheduler".'
+        )
+    options.setdefault("monitor", monitor)
+    options.setdefault("reduce_on_plateau", isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
+    schedule = Schedule(**options)
+    check_choice("interval", schedule.interval, ("step", "epoch"))
+    check_whole("frequency", schedule.frequency, 1)
+    schedule.interval = options.get("interval", "")
+    return schedule
+
+
+def check_automatic(schedules: list[Schedule], max_epochs: int | None, total_steps: float) -> None:
+    """Settle and check the schedules that the Engine is to step."""
+    for schedule in schedules:
+        scheduler, kind = schedule.scheduler, type(schedule.scheduler).__name__
+        if schedule.reduce_on_plateau and schedule.monitor is None:
+            raise ConfigurationError(
+                f'{kind} needs a metric to watch. Return "lr_scheduler": {{"scheduler": ..., "monitor": "val_loss"}}.'
+            )
+        if schedule.interval:
+            continue
+        schedule.interval = "epoch"
+        fix = (
+            'Return "lr_scheduler": {"scheduler": ..., "interval": "step"}, or say "interval": "epoch" if you mean it.'
+        )
+        parts = getattr(scheduler, "_schedulers", [scheduler])
+        if any(isinstance(p, _PER_STEP) and getattr(p, "total_steps", -1) != max_epochs for p in parts):
+            raise ConfigurationError(f"{kind} steps once per batch, but is left on the per-epoch default. {fix}")
+        span = max(getattr(p, name, 0) for p in parts for name in ("T_max", "total_iters"))
+        if span == total_steps != max_epochs and span > 5:
+            warn(f"{kind} spans {span} steps, the whole run, but is left to step once per epoch. {fix}")
+
+
+def _check_keys(what: str, entry: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    for key in entry:
+        if key not in known:
+            raise ConfigurationError(f"{what} has the unknown key {key!r}. {suggest(key, known)}")

@@ -1,0 +1,47 @@
+"""Switching an optimizer to its fused kernel, where the user left the choice open and it is safe."""
+
+import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+
+def fuse(optimizer: Optimizer) -> bool:
+    """Returns whether it did. Subclasses are left alone: their `step` may not know the kernel."""
+    if type(optimizer) not in (Adam, AdamW, SGD) or optimizer.state:
+        return False
+    for group in optimizer.param_groups:
+        chosen = group.get("fused") is not None or group.get("foreach") is not None
+        special = group.get("differentiable") or group.get("capturable") or group.get("dampening")
+        tensors = any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ())))
+        if chosen or special or tensors or not all(map(_suits_kernel, group["params"])):
+            return False
+    set_fused(optimizer, True)
+    return True
+
+
+def set_fused(optimizer: Optimizer, fused: bool) -> None:
+    for group in optimizer.param_groups:
+        group["fused"] = fused or None
+    # The kernel can skip a step on the device, which spares the fp16 scaler from reading its overflow flag.
+    optimizer._step_supports_amp_scaling = fused  # type: ignore[attr-defined]
+
+
+def _suits_kernel(parameter: torch.Tensor) -> bool:
+    dense = parameter.layout == torch.strided and (
+        parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    )
+    known = type(parameter).__name__ in ("Parameter", "Tensor", "DTensor")
+    # 16-bit weights on the CPU are rare, and there the kernel rounds differently from the default.
+    wide = parameter.dtype in (torch.float32, torch.float64) or (parameter.is_cuda and parameter.is_floating_point())
+    return dense and known and wide and parameter.device.type in ("cpu", "cuda")
+
+
+def start_momentum(optimizer: Optimizer) -> None:
+    """Fused SGD needs all momentum buffers or none, and leaves them uninitialised when the scaler skips step one.
+
+    Without dampening, zeros give the same first step as no buffer.
+    """
+    for group in optimizer.param_groups:
+        if group["momentum"]:
+            for parameter in group["params"]:
+                if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

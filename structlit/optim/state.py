@@ -1,0 +1,73 @@
+"""Optimizer state keyed by parameter name, so that it means the same under every strategy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from structlit.errors import CheckpointError
+
+KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+"""These say how this machine computes, not what, so a checkpoint does not override them."""
+
+
+def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
+    """In the optimizer's order. A tensor from outside the module is named by its place."""
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)]
+
+
+def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    names, state = parameter_names(module, optimizer), optimizer.state_dict()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return state | {
+        "state": {names[key] if isinstance(key, int) else key: dict(own) for key, own in state["state"].items()},
+        "param_groups": [group | {"params": [names[i] for i in group["params"]]} for group in state["param_groups"]],
+        # No state_dict of the module holds these, and they are trained all the same.
+        "outside": {name: p.detach() for name, p in zip(names, parameters, strict=True) if name.startswith("#")},
+    }
+
+
+def load_optimizer_state(
+    module: nn.Module, optimizer: Optimizer, state: dict[str, Any], keeps: Callable[[torch.Tensor], bool]
+) -> None:
+    """Load the state of the parameters that this rank `keeps`."""
+    _add_later_groups(module, optimizer, state["param_groups"])
+    names = parameter_names(module, optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    place = {name: index for index, name in enumerate(names)}
+    current = optimizer.state_dict()["param_groups"]
+    saved = [sorted(group["params"]) for group in state["param_groups"]]
+    now = [sorted(names[index] for index in group["params"]) for group in current]
+    if saved != now:
+        odd = sorted({n for g in saved for n in g} ^ set(names))
+        found = f"{len(odd)} parameters, such as {odd[0]!r}, are in one only" if odd else "they are grouped differently"
+        raise CheckpointError(
+            f"The checkpoint's optimizer does not match the one that configure_optimizers returns: {found}. "
+            "Restore the optimizer's set-up, or start from the weights alone with module.load_weights(url)."
+        )
+    groups = [
+        group | stored | {key: group[key] for key in ("params", "param_names", *KERNEL_OPTIONS) if key in group}
+        for group, stored in zip(current, state["param_groups"], strict=True)
+    ]
+    own = {
+        place.get(name, name): value
+        for name, value in state["state"].items()
+        if name not in place or keeps(parameters[place[name]])
+    }
+    rest = {key: value for key, value in state.items() if key != "outside"}
+    optimizer.load_state_dict(rest | {"state": own, "param_groups": groups})
+    with torch.no_grad():
+        for name, value in state.get("outside", {}).items():
+            parameters[place[name]].copy_(value)
+
+
+def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+    """Groups that a hook added during the saved run, as fine-tuning does when it unfreezes layers."""
+    parameters, present = dict(module.named_parameters()), set(parameter_names(module, optimizer))
+    for group in saved[len(optimizer.param_groups) :]:
+        if all(name in parameters and name not in present for name in group["params"]):
+            optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})

@@ -1,0 +1,99 @@
+"""One optimizer, with what the Engine does around its step."""
+
+from typing import Any
+
+import torch
+from torch.optim import SGD, Optimizer
+
+from structlit.optim import fusing
+
+
+class Unit:
+    def __init__(self, name: str, optimizer: Optimizer, scaler: Any, fuse: bool) -> None:
+        self.name, self.optimizer = name, optimizer
+        self._scaler = scaler
+        fused = fuse and fusing.fuse(optimizer)
+        self._sgd = type(optimizer) is SGD and bool(optimizer.param_groups[0].get("fused"))
+        self._own_zero_grad = type(optimizer).zero_grad is not Optimizer.zero_grad
+        self._unchecked = fused
+        self._unscaled = False
+        self.item_weight: float | None = None
+        """The weight that a micro-batch is expected to have. Every rank scales its losses by the same one."""
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [gradient for parameter in self.parameters() if (gradient := parameter.grad) is not None]
+
+    def zero_grad(self) -> None:
+        if self._own_zero_grad:
+            self.optimizer.zero_grad()
+            return
+        # Optimizer.zero_grad does the same behind two wrappers, which cost more than a small model's loop.
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def multiply_gradients(self, factor: float | torch.Tensor) -> None:
+        gradients = [local(gradient) for gradient in self.gradients()]
+        if gradients:
+            torch._foreach_mul_(gradients, factor)
+
+    def unscale(self) -> None:
+        if self._scaler is not None and not self._unscaled:
+            self._scaler.unscale_(self.optimizer)
+            self._unscaled = True
+
+    def clip(self, limit: float, algorithm: str | None) -> None:
+        self.unscale()
+        if algorithm == "value":
+            for gradient in self.gradients():
+                local(gradient).clamp_(-limit, limit)
+        elif any(gradient.is_sparse for gradient in self.gradients()):
+            self._clip_sparse(limit)
+        else:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), limit)
+
+    def _clip_sparse(self, limit: float) -> None:
+        dense = [g.coalesce().values() if g.is_sparse else g for g in self.gradients()]
+        factor = (limit / (torch.nn.utils.get_total_norm(dense) + 1e-6)).clamp(max=1.0)
+        for gradient in self.gradients():
+            gradient.mul_(factor)
+
+    def gradients_finite(self) -> bool:
+        """For this rank's share of them. It reads from the device."""
+        parts = [g.coalesce().values() if g.is_sparse else local(g) for g in self.gradients()]
+        return not parts or bool(torch.stack([part.isfinite().all() for part in parts]).all())
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._unchecked:
+            self._check_gradients()
+        if self._sgd:
+            fusing.start_momentum(self.optimizer)
+        if self._scaler is None:
+            return self.optimizer.step(*args, **kwargs)
+        result = self._scaler.step(self.optimizer, *args, **kwargs)
+        self.end_scaled_step()
+        return result
+
+    def end_scaled_step(self) -> None:
+        self._scaler.update()
+        self.skip()
+
+    def skip(self) -> None:
+        """Count a step as taken, or a scheduler would warn that it runs before the optimizer."""
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        self._unscaled = False
+
+    def _check_gradients(self) -> None:
+        """Only a backward pass shows whether gradients are sparse, which the kernel cannot take."""
+        self._unchecked = False
+        if any(gradient.is_sparse for gradient in self.gradients()):
+            self._sgd = False
+            fusing.set_fused(self.optimizer, False)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's shard of a distributed tensor, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)

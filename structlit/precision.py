@@ -1,0 +1,67 @@
+"""The number formats of weights, batches and arithmetic."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from structlit.errors import ConfigurationError
+from structlit.metrics.objects import is_metric
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_TRUE = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
+_NOTHING = contextlib.nullcontext()
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        if name == "64-true" and device.type == "mps":
+            raise ConfigurationError('precision="64-true", but MPS has no float64. Use "32-true", or gpus=0.')
+        if name.startswith("bf16") and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise ConfigurationError(f'precision="{name}", but this GPU has no bfloat16. Use "16-mixed".')
+        self.name = name
+        self.dtype = _TRUE.get(name)
+        """What weights and floating-point batches are cast to, if anything."""
+        self.autocast_dtype = _AUTOCAST.get(name)
+        self.scaler = torch.amp.GradScaler(device.type) if name == "16-mixed" else None
+        self._device_type = device.type
+
+    def convert(self, module: nn.Module) -> None:
+        if self.dtype is None:
+            return
+        for part in module.modules():
+            # A running sum in bfloat16 stops growing at 256, so metric objects never go down.
+            if not is_metric(part):
+                part._apply(lambda t: t.to(self.dtype) if t.is_floating_point() else t, recurse=False)
+            elif self.dtype == torch.float64:
+                part.set_dtype(torch.float64)  # type: ignore[operator]
+
+    def context(self, cache: bool = True) -> AbstractContextManager[Any]:
+        """The context that a step runs in. Without `cache`, weights may be updated inside it."""
+        if self.autocast_dtype is not None:
+            return torch.autocast(self._device_type, self.autocast_dtype, cache_enabled=cache)
+        return _NOTHING if self.dtype is None else _default_dtype(self.dtype)
+
+    def outside(self) -> AbstractContextManager[Any]:
+        """For a backward pass or an update that a step asks for from inside `context`."""
+        return _NOTHING if self.autocast_dtype is None else torch.autocast(self._device_type, enabled=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.scaler is None else self.scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.scaler is not None and state:
+            self.scaler.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,110 @@
+"""What a strategy is asked to do. The base class is the strategy for one process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from structlit.distributed import World
+from structlit.errors import ConfigurationError
+from structlit.precision import Precision
+from structlit.strategies.materialise import materialise
+
+
+class Strategy:
+    """Places the module on its ranks and averages gradients over them.
+
+    The Engine does the rest for every strategy: it weights each loss so that a plain average is the right
+    gradient, shares out the data, and syncs the metrics. Each call works on a shallow copy of the strategy.
+    """
+
+    lockstep: bool = False
+    """Whether a forward pass talks to other ranks. If so, a rank without a batch runs the step on a stand-in."""
+
+    _world: World
+    _precision: Precision
+
+    def setup(self, module: nn.Module, device: torch.device) -> None:
+        """Put the module on the device, in place, with equal weights on all ranks. Optimizers are built next."""
+        materialise(module, device)
+        module.to(device)
+        tensors = [*module.parameters(), *module.buffers()]
+        self._world.broadcast_tensors([t for t in tensors if not nn.parameter.is_lazy(t)], "initial weights")
+
+    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool) -> None:
+        """Add the loss's gradients. With `sync`, then average all that have built up over the ranks.
+
+        A rank with nothing to add passes None. With several optimizers, only the named one's parameters may
+        get gradients; with one, `optimizer` is None.
+        """
+        if loss is not None:
+            loss.backward(inputs=None if optimizer is None else trainable(optimizer))
+
+    def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        """Call `update`, which steps the optimizer on the averaged, clipped gradients."""
+        return update()
+
+    def teardown(self) -> None:
+        """Undo whatever should not outlive the call."""
+
+    # The rest serves the built-in strategies, and may change.
+
+    def _check(self, processes: int) -> None:
+        """Refuse a job that the strategy cannot run, before any process starts."""
+        if processes > 1 and type(self).backward is Strategy.backward:
+            raise ConfigurationError(
+                f'strategy="single" runs one process, but {processes} were asked for. Use strategy="ddp".'
+            )
+
+    _needs_process_group = False
+    """Whether it needs one even for a single process."""
+    _sharded = False
+    """Whether each rank holds state that no other does, and so writes a part of each checkpoint."""
+
+    _owns_optimizer_state = False
+    """Whether each parameter's optimizer state is whole, but on one rank only."""
+
+    def _layout(self) -> str:
+        """Two jobs of one size with the same layout split their state in the same way."""
+        return "replicated"
+
+    def _own_shard(self) -> int | None:
+        """The rank whose shard files hold all that this one needs, in a checkpoint of the same layout."""
+        return None
+
+    def _bind(self, world: World, precision: Precision) -> None:
+        self._world, self._precision = world, precision
+
+    def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
+        """Called once the optimizers exist."""
+
+    def _start_epoch(self) -> None:
+        """Called after the hooks that may have frozen or unfrozen parameters."""
+
+    def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Call one of the module's step methods."""
+        return step(*args)
+
+    def _sync_buffers(self, everything: bool) -> None:
+        """Give all ranks rank 0's buffers: after a step those that may steer training, before evaluation all."""
+
+    def _end_evaluation(self) -> None:
+        pass
+
+    def _keeps_state_of(self, parameter: torch.Tensor) -> bool:
+        """Whether this rank holds the parameter's optimizer state."""
+        return True
+
+    def _release(self) -> None:
+        """In a worker that is about to hand its module back: leave a plain, whole module on rank 0."""
+
+
+def trainable(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+
+
+def zero_loss(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A loss that gives each tensor a gradient of zeros, in reverse order, whatever values it holds."""
+    return torch.stack([tensor.flatten()[:0].sum().float() for tensor in tensors]).sum()

@@ -1,0 +1,39 @@
+"""Strategies by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+from structlit.errors import ConfigurationError, suggest
+from structlit.strategies.base import Strategy
+from structlit.strategies.ddp import DDPStrategy
+
+_FACTORIES: dict[str, Callable[[], Strategy]] = {
+    "single": Strategy,
+    "ddp": DDPStrategy,
+    "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
+}
+
+
+def register_strategy(name: str, factory: Callable[[], Strategy]) -> None:
+    """Make `Engine(strategy=name)` use what `factory`, usually a Strategy subclass, returns."""
+    if name == "auto" or name in _BUILT_IN:
+        raise ConfigurationError(f"The strategy name {name!r} is built in. Register yours under another.")
+    if not callable(factory):
+        raise ConfigurationError(f"register_strategy({name!r}, ...) needs a class or function, not an instance.")
+    _FACTORIES[name] = factory
+
+
+def make_strategy(choice: object, processes: int) -> Strategy:
+    if choice == "auto":
+        choice = "ddp" if processes > 1 else "single"
+    if isinstance(choice, str):
+        if choice not in _FACTORIES:
+            raise ConfigurationError(f"strategy={choice!r} is not known. {suggest(choice, ['auto', *_FACTORIES])}")
+        choice = _FACTORIES[choice]()
+    if not isinstance(choice, Strategy):
+        raise ConfigurationError(f'strategy={choice!r}, but it must be a name such as "ddp", or a Strategy object.')
+    choice._check(processes)
+    return choice
+
+
+_BUILT_IN = frozenset(_FACTORIES)
