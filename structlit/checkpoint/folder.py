@@ -1,0 +1,122 @@
+"""Checkpoint folders in storage: writing, verifying, listing and deleting them."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, Manifest, read_manifest
+from structlit.errors import DamagedCheckpointError
+from structlit.storage import Location
+
+Receipt = dict[str, Any]
+"""A file's `size` and `sha256`."""
+
+
+class _Hashing:
+    """Stands in for a file. It keeps the first error, which torch.save would report as one of its own."""
+
+    _CHUNK = 8 * 2**20
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.digest, self.size = file, hashlib.sha256(), 0
+        self.error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        # In chunks, because a remote file copies what it is given while holding the GIL.
+        for start in range(0, len(view) if self.error is None else 0, self._CHUNK):
+            chunk = view[start : start + self._CHUNK]
+            self.digest.update(chunk)
+            try:
+                self._file.write(chunk)
+            except Exception as error:
+                self.error = error
+                break
+        self.size += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+
+def begin(folder: Location, run_id: str) -> None:
+    (folder / UNFINISHED).write(run_id.encode())
+
+
+def write_file(file: Location, save: Callable[[Any], None]) -> Receipt:
+    with file.writing() as raw:
+        hashing = _Hashing(raw)
+        save(hashing)
+        if hashing.error is not None:
+            raise hashing.error
+    return {"size": hashing.size, "sha256": hashing.digest.hexdigest()}
+
+
+def commit(folder: Location, manifest: Manifest) -> None:
+    (folder / MANIFEST).write(manifest.to_bytes())
+    (folder / UNFINISHED).remove()
+
+
+def read_file(folder: Location, manifest: Manifest, name: str) -> bytes:
+    """The file's bytes, which are known to be the ones that were written."""
+    file, receipt = folder / name, manifest.files[name]
+    try:
+        data = file.read()
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{file} is missing.") from None
+    if len(data) != receipt["size"]:
+        raise DamagedCheckpointError(
+            f"{file} is damaged: it has {len(data)} bytes, but {receipt['size']} were written."
+        )
+    if hashlib.sha256(data).hexdigest() != receipt["sha256"]:
+        raise DamagedCheckpointError(f"{file} is damaged: it does not match its checksum.")
+    return data
+
+
+def delete(folder: Location, run_id: str) -> None:
+    """Delete a checkpoint if this run wrote it, in an order that a kill cannot make look like damage."""
+    names = folder.names()
+    owner: str | None
+    try:
+        owner = (folder / UNFINISHED).read().decode() if UNFINISHED in names else read_manifest(folder).run_id
+    except DamagedCheckpointError:
+        # Nothing proves that it is ours, and someone may want to look at it.
+        owner = None if names else run_id
+    if owner not in (run_id, ""):
+        return
+    if MANIFEST in names:
+        begin(folder, run_id)
+        (folder / MANIFEST).remove()
+    for name in names:
+        if name.endswith(".pt"):
+            (folder / name).remove()
+    (folder / UNFINISHED).remove()
+    if not folder.names():
+        folder.remove_folder()
+
+
+@dataclass
+class Listing:
+    """What a folder of checkpoints holds, going by the manifests alone."""
+
+    committed: list[tuple[Location, Manifest]] = field(default_factory=list)
+    """Newest first."""
+    damaged: list[tuple[Location, str]] = field(default_factory=list)
+    unfinished: list[Location] = field(default_factory=list)
+    """Left by a write or a deletion that was cut short."""
+
+
+def list_checkpoints(*parents: Location) -> Listing:
+    listing = Listing()
+    for folder in (parent / name for parent in dict.fromkeys(parents) for name in parent.names()):
+        try:
+            listing.committed.append((folder, read_manifest(folder)))
+        except DamagedCheckpointError as error:
+            names = folder.names()
+            if UNFINISHED in names:
+                listing.unfinished.append(folder)
+            elif MANIFEST in names or any(name.endswith(".pt") for name in names):
+                listing.damaged.append((folder, str(error)))
+    listing.committed.sort(key=lambda entry: -entry[1].sequence)
+    return listing

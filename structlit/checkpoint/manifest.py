@@ -1,0 +1,71 @@
+"""`manifest.json`, whose arrival commits a checkpoint. Reading one needs no torch."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from structlit.errors import CheckpointError, DamagedCheckpointError
+from structlit.storage import Location
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED = "UNFINISHED"
+"""A file, holding the run's id, that is in a folder while it is being written or deleted."""
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    run_id: str
+    sequence: int
+    """Counts up with each checkpoint of a run, across resumes. The highest is the newest."""
+    step: int
+    epoch: int
+    seed: int
+    created: str
+    structlit_version: str
+    world_size: int
+    strategy: str
+    weights_only: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    """The `monitor`, `score` and `sequence` of the run's best checkpoint when this one was written."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each file's `size` and `sha256`."""
+
+    def to_bytes(self) -> bytes:
+        body = {"format_version": FORMAT_VERSION, **asdict(self)}
+        body["metrics"] = {name: json_number(value) for name, value in self.metrics.items()}
+        return json.dumps(body | {"sha256": _digest(body)}, indent=1).encode() + b"\n"
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so those are written as strings, which `float` reads back."""
+    return value if math.isfinite(value) else str(value)
+
+
+def read_manifest(folder: Location) -> Manifest:
+    file = folder / MANIFEST
+    try:
+        body = json.loads(file.read())
+        version = body["format_version"]
+        intact = body.pop("sha256", None) == _digest(body)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedCheckpointError(f"{file} is missing, so the checkpoint is not a whole one.") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedCheckpointError(f"{file} is damaged: it is not a readable manifest ({error}).") from None
+    # Before the checksum, which a later format may compute differently.
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has checkpoint format version {version}, but this structlit reads up to version "
+            f"{FORMAT_VERSION}. It was written by structlit {body.get('structlit_version')}: upgrade to open it."
+        )
+    if not intact:
+        raise DamagedCheckpointError(f"{file} is damaged: it does not match its own checksum.")
+    body["metrics"] = {name: float(value) for name, value in body["metrics"].items()}
+    return Manifest(**{f.name: body[f.name] for f in fields(Manifest)})
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,70 @@
+"""The copy of a run's state that the writer works from while training goes on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from structlit.checkpoint.plain import Path, encode
+from structlit.checkpoint.shards import Piece, as_piece
+
+MODEL, OPTIMIZERS, STATE, RANKS = "model.pt", "optimizers.pt", "state.pt", "ranks.pt"
+OWN_FILES = {"state_dict": MODEL, "optimizer_states": OPTIMIZERS, "ranks": RANKS}
+"""The entries of a checkpoint that have a file to themselves. The rest is in `state.pt`."""
+
+
+def shard_file(rank: int, of_model: bool) -> str:
+    return f"{'model' if of_model else 'state'}-shard-{rank}.pt"
+
+
+class Snapshots:
+    """Copies state into buffers that are reused, because touching fresh memory takes longer than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Path, torch.Tensor] = {}
+
+    def take(self, state: dict[str, Any], rank: int, is_own: Callable[[Path], bool]) -> dict[str, Any]:
+        """The contents of this rank's files, by name. They stay valid until the next call.
+
+        Rank 0 writes what all ranks share. Each rank writes its shards, and the tensors that `is_own` names.
+        """
+        previous, self._buffers = self._buffers, {}
+        copies: dict[Any, torch.Tensor] = {}
+        pieces: dict[bool, list[Piece]] = {True: [], False: []}
+        devices: set[torch.device] = set()
+
+        def copy(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout != torch.strided or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor):
+                return tensor.detach().to("cpu", copy=True)
+            # Tied weights are copied once, and so stay tied in the file.
+            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if identity not in copies:
+                buffer = previous.pop(path, None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda, requires_grad=False)
+                self._buffers[path] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+                # The source is kept too, or a later temporary could take its address.
+                copies[identity], sources[identity] = buffer, tensor
+                devices.add(tensor.device)
+            return copies[identity]
+
+        def place(path: Path, tensor: torch.Tensor) -> torch.Tensor | None:
+            if piece := as_piece(path, tensor, is_own(path)):
+                if piece["data"] is not None:
+                    pieces[path[0] == "state_dict"].append(piece | {"data": copy(path, piece["data"])})
+                return None
+            return copy(path, tensor) if rank == 0 else None
+
+        sources: dict[Any, torch.Tensor] = {}
+        plain = encode(state, place)
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+        files = {shard_file(rank, of_model): own for of_model, own in pieces.items() if own}
+        if rank == 0:
+            files |= {name: plain.pop(key) for key, name in OWN_FILES.items() if key in plain}
+            files[STATE] = plain
+        return files
+
+    def release(self) -> None:
+        self._buffers = {}

@@ -1,0 +1,207 @@
+"""TaskModule."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from structlit.data.module import DataHooks
+from structlit.errors import ConfigurationError
+from structlit.hparams import HasHyperparameters
+from structlit.loggers.base import Logger
+from structlit.metrics.objects import is_collection
+from structlit.task import loading
+from structlit.task.hooks import ModuleHooks
+from structlit.task.trainer import Trainer
+
+Self = TypeVar("Self", bound="TaskModule")
+
+
+class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
+    """A model together with how to train and evaluate it.
+
+    Define `training_step(batch, batch_idx)` and `configure_optimizers()`, and as needed `validation_step`,
+    `test_step` and `predict_step`. `training_step` returns a loss, None to skip the batch, or a dict with
+    `"loss"` and optionally `"weight"`: how many items the loss is the mean of.
+    """
+
+    automatic_optimization: bool = True
+    """Set it to False to call `manual_backward` and the optimizers yourself."""
+
+    _run: Any = None
+    """The call in progress. It is of a layer above, so it is typed only as `trainer`."""
+    _counters: tuple[int, int] = (0, 0)
+    """The step and epoch at which the last call ended."""
+    _model_configured = False
+
+    if TYPE_CHECKING:
+        # Any signature, because `batch_idx` and `dataloader_idx` are optional.
+        def training_step(self, *args: Any, **kwargs: Any) -> Any: ...
+        def validation_step(self, *args: Any, **kwargs: Any) -> Any: ...
+        def test_step(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """By default, the module's `forward` on the batch."""
+        return self(args[0])
+
+    def configure_optimizers(self) -> Any:
+        """Return an optimizer, in any of Lightning's forms, or several in a dict by name."""
+
+    @property
+    def trainer(self) -> Trainer:
+        if self._run is None:
+            # Not an AttributeError, which nn.Module would report as a missing attribute.
+            raise ConfigurationError("self.trainer exists only during fit, validate, test or predict.")
+        trainer: Trainer = self._run
+        return trainer
+
+    @property
+    def device(self) -> torch.device:
+        if self._run is not None:
+            device: torch.device = self._run.world.device
+            return device
+        return next((t.device for t in itertools.chain(self.parameters(), self.buffers())), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next((p.dtype for p in self.parameters() if p.is_floating_point()), torch.get_default_dtype())
+
+    @property
+    def global_step(self) -> int:
+        """The number of optimizer steps taken."""
+        return self._counters[0] if self._run is None else self.trainer.global_step
+
+    @property
+    def current_epoch(self) -> int:
+        return self._counters[1] if self._run is None else self.trainer.current_epoch
+
+    @property
+    def global_rank(self) -> int:
+        return 0 if self._run is None else self.trainer.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        return 0 if self._run is None else self.trainer.local_rank
+
+    @property
+    def logger(self) -> Logger | None:
+        return None if self._run is None else self.trainer.logger
+
+    @property
+    def loggers(self) -> list[Logger]:
+        return [] if self._run is None else self.trainer.loggers
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        *,
+        sync_dist: bool = True,
+        add_dataloader_idx: bool = True,
+        batch_size: int | torch.Tensor | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Record a number, a one-element tensor or a torchmetrics object. Outside a call it does nothing.
+
+        Means are weighted by `batch_size`, by default the step's `"weight"` or else its sample count. Values are
+        always synced over the ranks that logged them, so `sync_dist` changes nothing.
+        """
+        run = self._run
+        if run is not None and not (rank_zero_only and run.world.rank):
+            run.meters.log(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx, batch_size)
+
+    def log_dict(self, dictionary: Mapping[str, Any] | nn.Module, *args: Any, **kwargs: Any) -> None:
+        """`log` each item of a dict or a MetricCollection, with the same options."""
+        values: Any = dictionary
+        for name, value in values.items(copy_state=False) if is_collection(values) else values.items():
+            self.log(name, value, *args, **kwargs)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Give rank 0's image, or batch of images, to the loggers that can show one. Outside a call it does nothing."""
+        if self._run is not None and not self._run.sanity_checking:
+            self._run.logs.log_image(name, image, self.global_step)
+
+    def all_gather(self, data: Any, group: None = None, sync_grads: bool = False) -> Any:
+        """Each tensor or number in `data` from all ranks, stacked along a new first dimension.
+
+        As in Lightning, one process gets its tensors back without that dimension.
+        """
+        return data if self._run is None else self._run.all_gather(data, sync_grads)
+
+    def optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        """The optimizer, or a list of them. In manual optimization their `step` handles AMP and the strategy."""
+        found = self._live().manual.handles if use_pl_optimizer and self._live().manual else self.trainer.optimizers
+        return found[0] if len(found) == 1 else found
+
+    def lr_schedulers(self) -> Any:
+        """The scheduler, a list of them, or None."""
+        found = [schedule.scheduler for schedule in self._live().schedules]
+        return found[0] if len(found) == 1 else found or None
+
+    def manual_backward(self, loss: torch.Tensor) -> None:
+        """In manual optimization, use this for `loss.backward()`: it scales for fp16 and averages over ranks."""
+        self._manual("manual_backward").backward(loss)
+
+    def clip_gradients(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """In manual optimization, unscale an optimizer's gradients and clip them, by "norm" or "value"."""
+        self._manual("clip_gradients").clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def toggle_optimizer(self, optimizer: Any) -> None:
+        """Freeze the parameters of all other optimizers until `untoggle_optimizer`."""
+        self._manual("toggle_optimizer").toggle(optimizer)
+
+    def untoggle_optimizer(self, optimizer: Any) -> None:
+        self._manual("untoggle_optimizer").untoggle()
+
+    def _live(self) -> Any:
+        return self.trainer
+
+    def _manual(self, method: str) -> Any:
+        if self.automatic_optimization:
+            raise ConfigurationError(f"{method} is for manual optimization. Set self.automatic_optimization = False.")
+        return self._live().manual
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print on rank 0 only, without breaking the progress bar."""
+        (print if self._run is None else self._run.display.print)(*args, **kwargs)
+
+    def freeze(self) -> None:
+        self.requires_grad_(False).eval()
+
+    def unfreeze(self) -> None:
+        self.requires_grad_(True).train()
+
+    @classmethod
+    def load_from_checkpoint(
+        cls: type[Self],
+        checkpoint_path: str | os.PathLike[str],
+        map_location: torch.device | str | None = None,
+        *,
+        strict: bool = True,
+        storage_options: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Build the module from a checkpoint's hyperparameters, overridden by `kwargs`, and load its weights."""
+        module: Self = loading.build(cls, checkpoint_path, strict, storage_options, kwargs)
+        return module if map_location is None else module.to(map_location)
+
+    def _configure_model_once(self) -> None:
+        if not self._model_configured:
+            self.configure_model()
+            self._model_configured = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy, such as a moving average or a teacher, is not part of the call.
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("_run", None)
+        return state
