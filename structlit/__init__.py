@@ -1,0 +1,50 @@
+"""A PyTorch training framework: Lightning's vocabulary, a tuned loop's speed, and results that are right by default."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from structlit._version import __version__
+
+if TYPE_CHECKING:
+    from structlit.callbacks import Callback, ModelCheckpoint
+    from structlit.data import DataModule
+    from structlit.engine import Engine
+    from structlit.progress import FitResult
+    from structlit.rng import seed_everything
+    from structlit.task import TaskModule
+
+__all__ = [
+    "Callback",
+    "DataModule",
+    "Engine",
+    "FitResult",
+    "ModelCheckpoint",
+    "TaskModule",
+    "__version__",
+    "seed_everything",
+]
+
+# Imported on first use, so that commands which only read a run folder do not wait for torch.
+_HOMES = {
+    "Callback": "callbacks",
+    "DataModule": "data",
+    "Engine": "engine",
+    "FitResult": "progress",
+    "ModelCheckpoint": "callbacks",
+    "TaskModule": "task",
+    "seed_everything": "rng",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"structlit.{_HOMES[name]}"), name)
+        if name in ("callbacks", "data", "errors", "loggers", "strategies"):
+            return import_module(f"structlit.{name}")
+        raise AttributeError(f"module 'structlit' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Starting or joining the processes of a job, and ending it when one fails."""

@@ -1,0 +1,40 @@
+"""A rank with no batch in a round: it joins the collectives with weight zero and leaves no trace."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from structlit import rng
+from structlit.data.feed import Feed
+from structlit.run.run import Run
+from structlit.run.traces import Traces
+from structlit.tree import map_tensors
+
+
+def stand_in(run: Run, feed: Feed, loader_index: int = 0) -> Any:
+    with rng.forked(run.world.device):
+        batch = feed.stand_in()[0]
+        return batch if run.prepare_batch is None else run.prepare_batch(batch, loader_index)
+
+
+def emptied(batch: Any) -> Any:
+    """The batch with no samples, for hooks. They must run on every rank, as they may change weights or rates."""
+    return map_tensors(batch, lambda t: t[:0] if isinstance(t, torch.Tensor) and t.ndim else t)
+
+
+@contextmanager
+def standing_in(run: Run) -> Iterator[None]:
+    """Undo what a step on a stand-in does to buffers, metric objects and meters."""
+    traces = Traces(run.module, batchnorm=run.batchnorm is None)
+    traces.note()
+    if run.batchnorm is not None:
+        run.batchnorm.standing_in = True
+    try:
+        yield
+    finally:
+        if run.batchnorm is not None:
+            run.batchnorm.standing_in = False
+        traces.undo()
+        run.meters.discard()

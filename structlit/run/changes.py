@@ -1,0 +1,131 @@
+"""Settings that were edited between a checkpoint and its resume.
+
+Training changes a learning rate too, so the comparison is between what the code set up then and what it sets up now.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from structlit.checkpoint.plain import copy_to_host, encode
+from structlit.errors import warn
+from structlit.optim.state import KERNEL_OPTIONS
+from structlit.run.state import storable
+
+if TYPE_CHECKING:
+    from structlit.run.run import Run
+
+_NOT_OPTIONS = ("params", "param_names", *KERNEL_OPTIONS)
+
+
+def as_configured(run: "Run") -> dict[str, Any]:
+    kinds = [f"{type(unit.optimizer).__name__} {name!r}" for name, unit in run.units.items()]
+    record = {
+        "kinds": kinds + [type(schedule.scheduler).__name__ for schedule in run.schedules],
+        "groups": {
+            name: [{k: v for k, v in group.items() if k not in _NOT_OPTIONS} for group in unit.optimizer.param_groups]
+            for name, unit in run.units.items()
+        },
+        "schedulers": [schedule.scheduler.state_dict() for schedule in run.schedules],
+        "hparams": storable(run.module.hparams)[0],
+        "data_hparams": {} if run.datamodule is None else storable(run.datamodule.hparams)[0],
+    }
+    copied: dict[str, Any] = copy_to_host(record, ("optimizers",))
+    return copied
+
+
+def settle_changes(run: "Run", checkpoint: dict[str, Any], new: dict[str, Any], report: bool) -> None:
+    """Edit `checkpoint` to what `resume_with` asks for, given the set-up that the code has just made."""
+    old, take_new = checkpoint["as_configured"], run.settings.resume_with == "new"
+    if old["kinds"] != new["kinds"]:
+        return
+    changes = [
+        _line(name, old["hparams"][name], new["hparams"][name]) for name in _edited(old["hparams"], new["hparams"])
+    ]
+    for name, groups in new["groups"].items():
+        live = checkpoint["optimizer_states"][name]["param_groups"]
+        for index, (before, after, group) in enumerate(zip(old["groups"][name], groups, live, strict=False)):
+            where = f" of optimizer {name!r}" * (len(new["groups"]) > 1) + f" in group {index}" * (len(groups) > 1)
+            changes += _settle_group(before, after, group if take_new else {}, where)
+    for kind, before, after, live in zip(
+        new["kinds"][len(new["groups"]) :],
+        old["schedulers"],
+        new["schedulers"],
+        checkpoint["lr_schedulers"],
+        strict=True,
+    ):
+        changes += _settle_scheduler(before, after, live if take_new else {}, kind)
+    if take_new:
+        _update_last_rates(run, checkpoint)
+    else:
+        edited = _edited(old["hparams"], new["hparams"])
+        run.module.hparams.update({name: checkpoint["hyper_parameters"][name] for name in edited})
+    run.as_configured = new if take_new else old | {"data_hparams": new["data_hparams"]}
+    if not report or run.world.rank:
+        return
+    if changes:
+        outcome = (
+            "The new values apply."
+            if take_new
+            else "The stored values apply, except to what __init__ has built from the new ones. To let the new values "
+            'win, pass Engine(resume_with="new").'
+        )
+        warn(f"Settings differ from the checkpoint's: {'; '.join(changes)}. {outcome}")
+    before, after = old["data_hparams"], new["data_hparams"]
+    if lines := [_line(name, before[name], after[name]) for name in _edited(before, after)]:
+        warn(f"The data module's settings differ from the checkpoint's: {'; '.join(lines)}. The new values apply.")
+
+
+def _settle_group(before: dict[str, Any], after: dict[str, Any], live: dict[str, Any], where: str) -> list[str]:
+    edited = _edited(before, after)
+    base = next(key for key in ("max_lr", "initial_lr", "lr") if key in before or key == "lr")
+    if live:
+        # A scheduler has moved the rate since, so the new one keeps its place in the schedule.
+        scaled = base in edited and before[base] != 0 and not _same(live["lr"], before["lr"])
+        rate = live["lr"] * (after[base] / before[base]) if scaled else None
+        live.update(
+            {key: after[key] for key in edited if key != "lr" or rate is not None or _same(live[key], before[key])}
+        )
+        if rate is not None:
+            live["lr"] = rate
+    return [_line(key + where, before[key], after[key]) for key in edited if key != "lr" or base == "lr"]
+
+
+def _settle_scheduler(before: dict[str, Any], after: dict[str, Any], live: dict[str, Any], kind: str) -> list[str]:
+    lines = []
+    for key in _edited(before, after):
+        if key == "_schedulers":
+            for index, (old, new) in enumerate(zip(before[key], after[key], strict=False)):
+                lines += _settle_scheduler(old, new, live[key][index] if live else {}, kind)
+        elif key != "_last_lr":
+            live.update({key: after[key]} if live else {})
+            lines += (
+                [] if key == "base_lrs" or key.startswith("_") else [_line(f"{kind}.{key}", before[key], after[key])]
+            )
+    return lines
+
+
+def _update_last_rates(run: "Run", checkpoint: dict[str, Any]) -> None:
+    for schedule, state in zip(run.schedules, checkpoint["lr_schedulers"], strict=True):
+        name = next(name for name, unit in run.units.items() if unit.optimizer is schedule.scheduler.optimizer)
+        if "_last_lr" in state:
+            state["_last_lr"] = [group["lr"] for group in checkpoint["optimizer_states"][name]["param_groups"]]
+
+
+def _edited(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [key for key in after if key in before and not _same(before[key], after[key])]
+
+
+def _same(a: Any, b: Any) -> bool:
+    def comparable(value: Any) -> str:
+        return repr(encode(value, lambda _, tensor: torch.Tensor.tolist(tensor)))
+
+    return (
+        a == b
+        if isinstance(a, int | float) and isinstance(b, int | float) and a == a
+        else comparable(a) == comparable(b)
+    )
+
+
+def _line(name: str, before: Any, after: Any) -> str:
+    return f"{name} was {before!r} and is now {after!r}"

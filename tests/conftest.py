@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from structlit import seed_everything
+
+
+@pytest.fixture(autouse=True)
+def clean_start(tmp_path, monkeypatch):
+    """Each test has its own working folder, fresh seeds and one thread."""
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    seed_everything(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
