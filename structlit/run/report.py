@@ -1,0 +1,43 @@
+"""`report.json`: how a run stands or ended. Reading it needs no torch. docs/logging.md lists its fields."""
+
+import json
+from datetime import datetime, timezone
+from typing import Any
+
+from structlit.errors import ConfigurationError
+from structlit.storage import Location
+
+FORMAT_VERSION = 1
+REPORT = "report.json"
+UPDATE_EVERY = 15.0
+
+
+def read_report(run_dir: Location) -> dict[str, Any] | None:
+    """The report, or None if the folder has none. A metric that is not finite is a string, which `float` reads."""
+    file = run_dir / REPORT
+    if not file.exists():
+        return None
+    try:
+        report: dict[str, Any] = json.loads(file.read())
+        version = int(report["format_version"])
+    except (ValueError, KeyError, TypeError):
+        raise ConfigurationError(f"{file} is damaged, or not one that structlit wrote. Delete it.") from None
+    if version > FORMAT_VERSION:
+        raise ConfigurationError(
+            f"{file} has format version {version}, but this structlit reads up to version {FORMAT_VERSION}. "
+            "Upgrade structlit to open it."
+        )
+    return report
+
+
+def write_report(run_dir: Location, report: dict[str, Any]) -> None:
+    text = json.dumps(report, indent=1, ensure_ascii=False) + "\n"
+    (run_dir / REPORT).replace(text.encode(errors="backslashreplace"))
+
+
+def is_live(report: dict[str, Any]) -> bool:
+    """Whether the run is still being trained. One that was killed also says "running", but its updates have ceased."""
+    if report["status"] != "running":
+        return False
+    silence = datetime.now(timezone.utc) - datetime.fromisoformat(report["updated"])
+    return silence.total_seconds() < 4 * UPDATE_EVERY
