@@ -42,11 +42,14 @@ class World:
     local_size: int = 1
     node_rank: int = 0
     store: Any = None
+    notes: Any = None
+    """A store that outlasts restarts of the workers, if there can be any."""
     host_group: Any = None
     pulse: Pulse = field(default_factory=Pulse)
     on_fault: Callable[[BaseException], None] = lambda error: None
     """Tells the rest of the job that this rank has failed. It issues no collective."""
     _meetings: int = 0
+    _thread: int = field(default_factory=threading.get_ident)
 
     def barrier(self, what: str = "barrier") -> None:
         self.sum([0.0], what)
@@ -132,22 +135,19 @@ class World:
         if self.size == 1:
             return
         self._meetings += 1
-        key, deadline = f"meeting/{self._meetings}", time.monotonic() + timeout
-        arrived = self.store.add(key, 1)
+        key = f"meeting/{self._meetings}"
+        self.store.add(key, 1)
         with self.long_task():
-            while arrived < self.size:
-                if time.monotonic() > deadline:
-                    raise HangError(
-                        f"{call} was called on rank {self.rank}, but after {timeout:g} s only {arrived} of "
-                        f"{self.size} ranks had called it. Every rank must call it: remove the is_global_zero guard."
-                    )
-                time.sleep(0.01)
-                arrived = self.store.add(key, 0)
+            if (arrived := await_count(self.store, key, self.size, timeout)) < self.size:
+                raise HangError(
+                    f"{call} was called on rank {self.rank}, but after {timeout:g} s only {arrived} of "
+                    f"{self.size} ranks had called it. Every rank must call it: remove the is_global_zero guard."
+                )
 
     @contextmanager
     def collective(self, what: str) -> Iterator[None]:
         """Record a collective for the report on a hang."""
-        if threading.current_thread() is not threading.main_thread() and self.size > 1:
+        if threading.get_ident() != self._thread and self.size > 1:
             raise RuntimeError(f"The collective '{what}' was issued from a background thread. Call it from a hook.")
         self.pulse.collectives += 1
         self.pulse.last_collective = what
@@ -166,6 +166,17 @@ class World:
         finally:
             self.pulse.long_tasks -= 1
             self.pulse.beats += 1
+
+
+def await_count(store: Any, key: str, wanted: int, patience: float) -> int:
+    """Wait for a counter to reach `wanted`, and return how far it got.
+
+    Polled, because a blocking wait would hold up signals and every other user of the connection.
+    """
+    began = time.monotonic()
+    while (count := store.add(key, 0)) < wanted and (waited := time.monotonic() - began) < patience:
+        time.sleep(min(0.002 + waited / 20, 0.5))
+    return int(count)
 
 
 class _Sum(torch.autograd.Function):
