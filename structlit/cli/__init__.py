@@ -1,0 +1,1 @@
+"""The `structlit` command. Only the modules that train or export import torch."""

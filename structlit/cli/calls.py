@@ -1,0 +1,156 @@
+"""`fit`, `resume`, `validate`, `test` and `predict`."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from structlit.callbacks import Callback
+from structlit.cli import stored
+from structlit.cli.config import Config
+from structlit.cli.plan import Plan, make_plan
+from structlit.cli.reading import dump
+from structlit.cli.resolve import build
+from structlit.cli.runs import printable
+from structlit.cli.words import CLASS_PATH
+from structlit.engine import Engine
+from structlit.errors import ConfigurationError, warn
+from structlit.rng import seed_everything
+from structlit.run.folder import Survey, new_run_dir, survey
+from structlit.run.hooks import defines, require_step
+from structlit.storage import Location, retrying
+
+
+def call(arguments: argparse.Namespace, config: Config) -> None:
+    _enter_project(config)
+    plan = make_plan(config.sections)
+    if arguments.print_config:
+        print(dump(stored.without_secrets(plan.sections() | {"ckpt_path": plan.ckpt_path})), end="")
+    elif arguments.command in ("fit", "resume"):
+        _fit(plan, config.origin, resuming=arguments.command == "resume")
+    elif arguments.command == "predict":
+        _predict(plan, arguments.output)
+    else:
+        engine, module, data = _assemble(plan)
+        ckpt_path = _to_evaluate(plan, engine)
+        _show(engine, getattr(engine, arguments.command)(module, datamodule=data, ckpt_path=ckpt_path))
+
+
+def _enter_project(config: Config) -> None:
+    """Make the current folder's modules importable, or those of the folder that the run was started in."""
+    sys.path.insert(0, os.getcwd())
+    importlib.invalidate_caches()
+    model, home = config.sections.get("model"), config.origin and config.origin.working_dir
+    package = str(model.get(CLASS_PATH) if isinstance(model, dict) else "").partition(".")[0]
+    if home and package.isidentifier() and importlib.util.find_spec(package) is None and os.path.isdir(home):
+        print(f"{package} is not here, so working in {home}, where the run was started.", file=sys.stderr)
+        os.chdir(home)
+        sys.path[0] = home
+
+
+def _assemble(plan: Plan, *callbacks: Callback) -> tuple[Engine, Any, Any]:
+    if plan.seed is not None:
+        seed_everything(plan.seed)
+    # The Engine first: it refuses a bad setting at once, and a module can take minutes to build.
+    settings = build(plan.engine.arguments)
+    given = settings.get("callbacks") or []
+    engine = Engine(**settings | {"callbacks": [*(given if isinstance(given, list) else [given]), *callbacks]})
+    return engine, plan.build_module(), build(plan.data)
+
+
+class _StoreConfig(Callback):
+    """Replaces a run's config only once its checkpoint has been accepted, so that a bad override leaves no trace."""
+
+    def __init__(self, store: Callable[[], None]) -> None:
+        self.store = store
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            self.store()
+
+
+def _fit(plan: Plan, origin: stored.Origin | None, resuming: bool) -> None:
+    settings, ckpt_path, late = plan.engine.arguments, plan.ckpt_path, []
+    if not settings.get("fast_dev_run"):
+        if settings.get("run_dir") is None:
+            if ckpt_path in ("auto", "last", "best"):
+                raise ConfigurationError(f"ckpt_path is {ckpt_path!r}, which looks in engine.run_dir. Set that too.")
+            settings["run_dir"] = new_run_dir()
+        folder = Location.of(build(settings["run_dir"]), build(settings.get("storage_options")))
+        found = survey(folder, [])
+        began_from = origin.ckpt_path if resuming and origin else None
+        if ckpt_path not in (None, "auto", "last", "best"):
+            began_from = Location.of(str(ckpt_path)).url
+        if resuming and ckpt_path is None:
+            ckpt_path = _to_resume(found, began_from)
+        store = partial(stored.store, folder, plan.sections(), stored.Origin(os.getcwd(), began_from))
+        if resuming or found.holds_a_run:
+            late = [_StoreConfig(store)]
+        elif _is_first_process(settings):
+            store()
+
+    engine, module, data = _assemble(plan, *late)
+    if plan.then_test:
+        require_step(module, "test_step", "which then_test needs")
+    result = engine.fit(module, datamodule=data, ckpt_path=ckpt_path)
+    if plan.then_test:
+        _show(engine, engine.test(module, datamodule=data, ckpt_path="best" if result.best_checkpoint else None))
+
+
+def _is_first_process(settings: dict[str, Any]) -> bool:
+    hardware = {name: settings[name] for name in ("gpus", "processes", "num_nodes") if name in settings}
+    return Engine(**hardware).is_global_zero
+
+
+def _to_resume(found: Survey, began_from: str | None) -> str:
+    if began_from is None or found.checkpoints.committed or found.checkpoints.damaged:
+        return "auto"
+    if began_from == stored.WITHHELD:
+        raise ConfigurationError("The run began from a URL that was not stored. Pass it again with --ckpt_path.")
+    return began_from
+
+
+def _to_evaluate(plan: Plan, engine: Engine) -> str | None:
+    """Unlike the Engine's own calls, a command has no trained module at hand, so it looks for a checkpoint."""
+    if plan.ckpt_path is not None:
+        return plan.ckpt_path
+    if engine.run_dir is None or engine.fast_dev_run:
+        warn(
+            "There is no ckpt_path and no run folder to look in, so the module runs with the weights it is built with."
+        )
+        return None
+    folder = Location.of(engine.run_dir, engine.storage_options)
+    dirpaths = [getattr(engine.checkpoint_callback, "dirpath", None)]
+    found = survey(folder, [Location.of(path, engine.storage_options) for path in dirpaths if path])
+    committed = found.checkpoints.committed
+    return "best" if committed and committed[0][1].best else "last"
+
+
+def _show(engine: Engine, metrics: dict[str, float]) -> None:
+    # With the progress bar, the Engine has shown its own table.
+    if engine.is_global_zero and not engine.enable_progress_bar:
+        for name, value in metrics.items():
+            print(f"{printable(name)}: {value}")
+
+
+def _predict(plan: Plan, output: str | None) -> None:
+    engine, module, data = _assemble(plan)
+    hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
+    if output is None and not any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks):
+        raise ConfigurationError("The predictions would be lost. Pass --output FILE, or add a PredictionWriter.")
+    file = None if output is None else Location.of(output, engine.storage_options)
+    ckpt_path = _to_evaluate(plan, engine)
+    outputs = engine.predict(module, datamodule=data, ckpt_path=ckpt_path, return_predictions=file is not None)
+    if file is not None and engine.is_global_zero:
+
+        def save() -> None:
+            with file.writing() as stream:
+                torch.save(outputs, stream)
+
+        retrying(save, "write", file, engine.timeout)
+        print(f"Wrote the predictions to {file}.")

@@ -1,0 +1,140 @@
+"""One config from a command's files and overrides.
+
+Within this package a class and its arguments are one flat dict, `{"class_path": ..., "lr": ...}`, so that
+`--model.lr` and `--model.init_args.lr` are the same key.
+"""
+
+import argparse
+from dataclasses import dataclass, field
+from typing import Any
+
+from structlit.cli import stored
+from structlit.cli.overrides import SECTIONS, Override
+from structlit.cli.reading import parse, read_config
+from structlit.cli.words import CLASS_PATH, INHERITED, Word, plain
+from structlit.errors import ConfigurationError, suggest
+from structlit.storage import Location
+
+_CLASS_SECTIONS = ("model", "data", "optimizer", "lr_scheduler")
+
+
+@dataclass
+class Config:
+    sections: dict[str, Any] = field(default_factory=dict)
+    origin: stored.Origin | None = None
+    """Where and how the run was started, if this is the config that it stored."""
+
+
+def gather(arguments: argparse.Namespace, overrides: list[Override], options: dict[str, Any]) -> Config:
+    given: dict[str, Any] = {"engine": {"storage_options": options}} if options else {}
+    # The credentials are needed to read the files, before the overrides have their turn.
+    for override in overrides:
+        if override.path[:2] == ("engine", "storage_options"):
+            _apply(given, override)
+    remote = plain(given.get("engine", {}).get("storage_options"))
+    if not isinstance(remote, dict | None):
+        raise ConfigurationError("engine.storage_options must be a mapping of options for the fsspec filesystem.")
+
+    config = Config()
+    files = [Location.of(name, remote) for name in arguments.config]
+    folder = None if arguments.run_dir is None else Location.of(arguments.run_dir, remote)
+    if folder is not None:
+        files.insert(0, stored.find(folder))
+    for index, file in enumerate(files):
+        sections = read_config(file)
+        origin = stored.take_origin(sections, file)
+        sections = _sections(sections, file)
+        if folder is not None and index == 0:
+            config.origin = origin
+            stored.relocate(sections, origin, folder)
+        config.sections = _merge(config.sections, sections)
+    config.sections = _merge(config.sections, given)
+    for override in overrides:
+        _apply(config.sections, override)
+    if arguments.then_test:
+        config.sections["then_test"] = True
+    if folder is not None and str(Location.of(str(config.sections["engine"]["run_dir"]))) != str(folder):
+        raise ConfigurationError(f"RUN_DIR is {folder}, but engine.run_dir is set to another. Give one of them.")
+    return config
+
+
+def _sections(raw: dict[str, Any], file: Location) -> dict[str, Any]:
+    if "trainer" in raw and "engine" in raw:
+        raise ConfigurationError(f"{file} has both 'engine' and 'trainer', which are one section. Keep one.")
+    sections = {}
+    for key, value in raw.items():
+        name = "engine" if key == "trainer" else key
+        if str(name).startswith("x-"):
+            continue
+        if name not in SECTIONS:
+            raise ConfigurationError(f"{file} has the unknown key {key!r}. {suggest(key, SECTIONS)}")
+        if name == "engine" and not isinstance(value, dict | None):
+            raise ConfigurationError(f"{key} is {value!r}, but it must hold the Engine's arguments by name.")
+        if name != "engine" or value is not None:
+            sections[name] = _flatten(_spelt_out(name, value), name)
+    return sections
+
+
+def _spelt_out(section: str, value: Any) -> Any:
+    return {CLASS_PATH: str(value)} if section in _CLASS_SECTIONS and isinstance(value, str) else value
+
+
+def _flatten(value: Any, where: str) -> Any:
+    if isinstance(value, list):
+        return [_flatten(item, f"{where}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    flat, arguments = dict(value), value.get("init_args") or {}
+    flat.pop("init_args", None)
+    if not isinstance(arguments, dict):
+        raise ConfigurationError(f"{where}.init_args is {arguments!r}, but it must hold arguments by name.")
+    for key in arguments.keys() & flat.keys():
+        raise ConfigurationError(f"{where}.{key} is given both in init_args and beside it. Keep one.")
+    return {key: _flatten(item, f"{where}.{key}") for key, item in (flat | arguments).items()}
+
+
+def _merge(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    if CLASS_PATH in old and CLASS_PATH in new and old[CLASS_PATH] != new[CLASS_PATH]:
+        arguments = {key: item for key, item in old.items() if key not in (CLASS_PATH, INHERITED)}
+        return new | {INHERITED: old.get(INHERITED, {}) | arguments}
+    return old | {key: _merge(old.get(key), item) for key, item in new.items()}
+
+
+def _apply(sections: dict[str, Any], override: Override) -> None:
+    name, path = ".".join(override.path), override.path
+    if override.text.lstrip().startswith(("[", "{")):
+        value = _flatten(parse(override.text, f"--{name}"), name)
+    else:
+        value = Word(override.text)
+    if len(path) == 1 and isinstance(value, Word):
+        value = None if value.meaning is None else _spelt_out(path[0], value)
+    if path == ("engine",) and not isinstance(value, dict):
+        raise ConfigurationError("--engine takes the Engine's arguments by name, as in --engine.max_epochs=3.")
+    sections.update(_set(sections, path, value, override.appends, name))
+
+
+def _set(node: Any, path: tuple[str, ...], value: Any, appends: bool, name: str) -> Any:
+    """`node` with `value` at `path`."""
+    if not path:
+        if not appends:
+            return _merge(node, value)
+        before = node if isinstance(node, list) else [] if isinstance(plain(node), bool | None) else [node]
+        return before + (value if isinstance(value, list) else [value])
+    key, rest = path[0], path[1:]
+    if isinstance(node, list):
+        # As in Lightning, a key with no index is one of the last item's.
+        index, rest = (int(key), rest) if key.isdecimal() else (len(node) - 1, path)
+        if not 0 <= index < len(node):
+            raise ConfigurationError(f"--{name} names an item of a list that has {len(node)}. They count from 0.")
+        return [*node[:index], _set(node[index], rest, value, appends, name), *node[index + 1 :]]
+    if isinstance(node, str):
+        node = {CLASS_PATH: str(node)}
+    if not isinstance(node, dict | None):
+        raise ConfigurationError(f"--{name} looks for {key!r} inside {node!r}, which has no keys.")
+    if path == (CLASS_PATH,):
+        return _merge(node, {CLASS_PATH: str(value)})
+    node = node or {}
+    own_key = next((each for each in node if str(each) == key), key)
+    return node | {own_key: _set(node.get(own_key), rest, value, appends, name)}

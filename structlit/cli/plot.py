@@ -1,0 +1,105 @@
+"""`plot`."""
+
+import fnmatch
+import io
+import math
+import os
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
+
+from structlit.cli.runs import PATIENCE, printable, read_curves
+from structlit.errors import ConfigurationError, suggest, warn
+from structlit.storage import Location, retrying
+
+Curves = dict[str, list[tuple[int, float]]]
+_MOST_PANELS = 24
+# Names are the user's text, and a "$" in one would start a formula.
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def plot(urls: list[str], output: str, patterns: list[str], log: bool, options: dict[str, Any]) -> None:
+    file = Location.of(output, options)
+    kind = os.path.splitext(file.name)[1][1:].lower()
+    if kind not in ("png", "svg", "pdf"):
+        raise ConfigurationError(f"The output is {file}, but its name must end in .png, .svg or .pdf.")
+    folders = list(dict.fromkeys(Location.of(url, options) for url in urls))
+    runs = {label: read_curves(folder) for label, folder in zip(_labels(folders), folders, strict=True)}
+    empty = [
+        str(folder) for folder, curves in zip(folders, runs.values(), strict=True) if not curves.keys() - {"epoch"}
+    ]
+    if len(empty) == len(runs):
+        raise ConfigurationError(f"There are no metrics in {', '.join(empty)}. Give a folder with a metrics.jsonl.")
+    if empty:
+        warn(f"There are no metrics in {', '.join(empty)}.")
+    names = _chosen(runs, patterns)
+    picture = io.BytesIO()
+    with rc_context(_STYLE):
+        draw(runs, names, log).savefig(picture, format=kind, dpi=130)
+    retrying(lambda: file.replace(picture.getvalue()), "write", file, PATIENCE)
+    print(f"Drew {', '.join(map(printable, names))} to {file}.")
+
+
+def _labels(folders: list[Location]) -> list[str]:
+    """The fewest last parts of the paths that tell them apart."""
+    paths = [str(folder).replace(os.sep, "/").split("/") for folder in folders]
+    for count in range(1, max(map(len, paths)) + 1):
+        labels = ["/".join(path[-count:]) for path in paths]
+        if len(set(labels)) == len(labels):
+            return labels
+    return [f"{label} ({index})" for index, label in enumerate(labels, 1)]
+
+
+def _chosen(runs: dict[str, Curves], patterns: list[str]) -> list[str]:
+    known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
+    names = [] if patterns else [name for name in known if name != "epoch"]
+    for pattern in patterns:
+        matches = [pattern] if pattern in known else [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise ConfigurationError(f"No run has logged {pattern!r}. {suggest(pattern, known)}")
+        names += [name for name in matches if name not in names]
+    if len(names) > _MOST_PANELS:
+        warn(f"Drawing the first {_MOST_PANELS} of {len(names)} metrics. Choose among them with --metric.")
+    return names[:_MOST_PANELS]
+
+
+def draw(runs: dict[str, Curves], names: list[str], log: bool) -> Figure:
+    """A panel for each metric, and a colour for each run."""
+    columns = len(names) if len(names) < 4 else 2 if len(names) == 4 else 3 if len(names) < 10 else 4
+    rows, per_line = math.ceil(len(names) / columns), min(len(runs), columns + 1)
+    size = (max(4.2 * columns, 6), 3.1 * rows + 0.3 * math.ceil(len(runs) / per_line))
+    figure = Figure(figsize=size, layout="constrained")
+    styles: list[dict[str, Any]] = [
+        {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]} for index in range(len(runs))
+    ]
+    last_step = max(step for curves in runs.values() for name in names for step, _ in curves.get(name, [])) or 1
+    for number, name in enumerate(names, 1):
+        panel = figure.add_subplot(rows, columns, number, title=printable(name), xlabel="step")
+        for curves, style in zip(runs.values(), styles, strict=True):
+            _draw_curve(panel, curves.get(name, []), style)
+        if log and any(value > 0 for curves in runs.values() for _, value in curves.get(name, [])):
+            panel.set_yscale("log")
+            panel.yaxis.set_major_formatter("{x:g}")
+            panel.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
+        panel.set_xlim(-0.02 * last_step, 1.03 * last_step)
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.grid(alpha=0.25)
+    handles = [Line2D([], [], **style) for style in styles]
+    figure.legend(handles, list(map(printable, runs)), loc="outside upper center", ncols=per_line, frameon=False)
+    return figure
+
+
+def _draw_curve(panel: Any, curve: list[tuple[int, float]], style: dict[str, Any]) -> None:
+    if not curve:
+        return
+    steps, values = zip(*sorted(curve, key=lambda point: point[0]), strict=True)
+    dense = len(curve) > 40
+    panel.plot(steps, values, marker="" if dense else "o", markersize=3.5, linewidth=1 if dense else 1.5, **style)
+    # A line just ends at a NaN, which would hide where a run diverged.
+    if broken := [step for step, value in curve if not math.isfinite(value)]:
+        top = panel.get_xaxis_transform()
+        panel.plot(broken, [0.97] * len(broken), "x", color=style["color"], transform=top)

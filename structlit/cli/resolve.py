@@ -1,0 +1,262 @@
+"""Checking a config's values against the classes that it names, before any of them is built."""
+
+import collections.abc
+import dataclasses
+import enum
+import inspect
+import reprlib
+import sys
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jsonargparse
+
+from structlit.cli.classes import Parameter, locate, parameters_of
+from structlit.cli.stored import WITHHELD
+from structlit.cli.words import CLASS_PATH, INHERITED, Word
+from structlit.errors import ConfigurationError, nearest, suggest, warn
+
+_SCALARS = (type(None), bool, int, float, str)
+_LISTS = (list, tuple, Sequence, collections.abc.Iterable, collections.abc.Collection)
+_MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
+_VALUE_MODULES = ("torch", "jsonargparse.typing")
+"""Their types, such as torch.dtype, are written as one word."""
+_IN_WORDS = {type(None): "null", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+@dataclass
+class Recipe:
+    """A class or function with checked arguments."""
+
+    class_path: str | None
+    target: Callable[..., Any]
+    arguments: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)
+    unchecked: dict[str, Any] = field(default_factory=dict)
+    deferred: bool = False
+    """Whether its first arguments come later, as an optimizer's parameters do."""
+
+
+@dataclass
+class Converted:
+    """A value that its type has made into something else than YAML has, such as a Path."""
+
+    written: Any
+    value: Any
+
+
+def build(value: Any) -> Any:
+    if isinstance(value, Recipe):
+        make = partial(value.target, **build(value.arguments), **build(value.unchecked))
+        return make if value.deferred else make()
+    if isinstance(value, Converted):
+        return value.value
+    if isinstance(value, dict):
+        return {key: build(item) for key, item in value.items()}
+    return type(value)(map(build, value)) if type(value) in (list, tuple) else value
+
+
+def written(value: Any) -> Any:
+    """As a config says it, with the defaults that are plain values."""
+    if isinstance(value, Recipe):
+        arguments = written(value.arguments) | value.defaults
+        if value.class_path is None:
+            return arguments
+        parts = {CLASS_PATH: value.class_path, "init_args": arguments, "dict_kwargs": written(value.unchecked)}
+        return {key: part for key, part in parts.items() if part}
+    if isinstance(value, Converted):
+        return value.written
+    if isinstance(value, dict):
+        return {key: written(item) for key, item in value.items()}
+    return [written(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def recipe(spec: Any, where: str, base: type | None = None, positional: int = 0, also: Sequence[str] = ()) -> Recipe:
+    """Check a `class_path` and its arguments. `also` are the keys that the caller has taken out, for suggestions."""
+    if not isinstance(spec, dict) or CLASS_PATH not in spec:
+        raise _without_class(spec, where)
+    path, target = locate(spec[CLASS_PATH], where)
+    if base is not None and isinstance(target, type) and not issubclass(target, base):
+        raise ConfigurationError(f"{where} names {path}, which is no subclass of {base.__name__}.")
+    given = {key: value for key, value in spec.items() if key != CLASS_PATH}
+    return dataclasses.replace(bind(target, given, where, positional, also), class_path=path)
+
+
+def _without_class(spec: Any, where: str) -> ConfigurationError:
+    if match := isinstance(spec, dict) and nearest(CLASS_PATH, map(str, spec)):
+        return ConfigurationError(f"Unknown key '{where}.{match}'. Did you mean 'class_path'?")
+    return ConfigurationError(f"{where} has no class_path. Name its class, as in {{class_path: module.Class}}.")
+
+
+def bind(
+    target: Callable[..., Any], given: dict[Any, Any], where: str, positional: int = 0, also: Sequence[str] = ()
+) -> Recipe:
+    parameters, open_ended = parameters_of(target, positional)
+    name, given = getattr(target, "__name__", where), dict(given)
+    inherited = given.pop(INHERITED, {})
+    if dropped := [str(key) for key in inherited if key not in parameters]:
+        warn(f"{where} is now {name}, which does not take {', '.join(dropped)}. Left out.")
+    given = {key: value for key, value in inherited.items() if key in parameters} | given
+    unchecked = given.pop("dict_kwargs", None) or {}
+    if unchecked and not (open_ended and isinstance(unchecked, dict)):
+        raise ConfigurationError(f"{where}.dict_kwargs must hold arguments by name, for a class that takes **kwargs.")
+    for key in given:
+        if key not in parameters:
+            fix = suggest(key, [*parameters, *also, *(["init_args"] if nearest(str(key), ["init_args"]) else [])])
+            fix += " An argument for its **kwargs goes under dict_kwargs." * open_ended
+            raise ConfigurationError(f"Unknown key {f'{where}.{key}'!r}: {name} has no such argument. {fix}")
+    if missing := [key for key, each in parameters.items() if each.required and key not in given | unchecked]:
+        raise ConfigurationError(f"{where}.{missing[0]} is missing, and {name} has no default for it.")
+    arguments = {key: _argument(value, parameters[key], f"{where}.{key}") for key, value in given.items()}
+    defaults = {
+        key: each.default
+        for key, each in parameters.items()
+        if key not in given | unchecked and type(each.default) in _SCALARS
+    }
+    return Recipe(None, target, arguments, defaults, check(unchecked, Any, f"{where}.dict_kwargs"), positional > 0)
+
+
+def _argument(value: Any, parameter: Parameter, where: str) -> Any:
+    meaning = value.meaning if isinstance(value, Word) else value
+    # A default need not fit its own hint, as in `width: int = None`, and a stored config spells it out.
+    if type(meaning) is type(parameter.default) and type(meaning) in _SCALARS and meaning == parameter.default:
+        return meaning
+    return check(value, parameter.hint, where)
+
+
+def check(value: Any, hint: Any, where: str) -> Any:
+    """`value` as `hint` takes it."""
+    members = _members(hint)
+    anything = Any in members or object in members
+    # A number in quotes is a number, where text is not an option.
+    if isinstance(value, Word) or (isinstance(value, str) and not (anything or str in members)):
+        meaning = Word(value).meaning
+        is_number = type(meaning) in (int, float) and (int in members or float in members)
+        value = meaning if anything or is_number or type(meaning) in members else str(value)
+    if value == WITHHELD:
+        raise ConfigurationError(f"{where} was not stored, as it may hold a credential. Pass --{where}=...")
+    if isinstance(value, dict) and CLASS_PATH in value:
+        return _object(value, members, where)
+    if isinstance(value, dict | list):
+        return _container(value, members, where)
+    if anything or type(value) in members:
+        return value
+    if type(value) is int and float in members:
+        return float(value)
+    if type(value) is float and int in members and value.is_integer():
+        return int(value)
+    classes = [member for member in members if _is_open_class(member)]
+    if isinstance(value, str) and classes and all(part.isidentifier() for part in value.split(".")):
+        return _object({CLASS_PATH: value}, classes, where)
+    return _convert(value, members, where)
+
+
+def _members(hint: Any) -> list[Any]:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return [member for part in typing.get_args(hint) for member in _members(part)]
+    return [Any if isinstance(hint, typing.TypeVar) else hint]
+
+
+def _is_open_class(hint: Any) -> bool:
+    """Whether a config gives values of this type by `class_path`."""
+    if not isinstance(hint, type) or typing.get_origin(hint) or isinstance(hint, enum.EnumMeta):
+        return False
+    return hint.__module__.partition(".")[0] not in sys.stdlib_module_names and hint.__module__ not in _VALUE_MODULES
+
+
+def _object(spec: dict[Any, Any], members: list[Any], where: str) -> Recipe:
+    target = locate(spec[CLASS_PATH], where)[1]
+    for member in members:
+        # Callable[[Iterable], Optimizer] asks for a way to make an optimizer, Callable[[Tensor], Tensor] for a layer.
+        if typing.get_origin(member) is collections.abc.Callable and typing.get_args(member):
+            takes, gives = typing.get_args(member)
+            made = tuple(filter(_is_open_class, _members(gives)))
+            if isinstance(target, type) and _is_subclass(target, made):
+                return dataclasses.replace(recipe(spec, where, None, 0 if takes is ... else len(takes)), deferred=True)
+    classes = tuple(filter(_is_open_class, members))
+    closed = all(member in (*classes, *_SCALARS) for member in members)
+    if closed and not (classes and (not isinstance(target, type) or _is_subclass(target, classes))):
+        raise ConfigurationError(f"{where} names {spec[CLASS_PATH]}, but it must be {_describe(members)}.")
+    return recipe(spec, where)
+
+
+def _is_subclass(target: type, bases: tuple[type, ...]) -> bool:
+    return any(getattr(base, "_is_protocol", False) or issubclass(target, base) for base in bases)
+
+
+def _container(value: dict[Any, Any] | list[Any], members: list[Any], where: str) -> Any:
+    keys = list(value) if isinstance(value, dict) else list(range(len(value)))
+    failures = []
+    for member in members:
+        kind, parts = typing.get_origin(member) or member, typing.get_args(member)
+        if isinstance(value, dict) and isinstance(member, type) and dataclasses.is_dataclass(member):
+            return bind(member, value, where)
+        if member in (Any, object) or kind in (_MAPPINGS if isinstance(value, dict) else _LISTS):
+            fixed = kind is tuple and parts and ... not in parts
+            if fixed and len(parts) != len(value):
+                continue
+            item_hint = Any if not parts else parts[-1] if isinstance(value, dict) else parts[0]
+            try:
+                items = [check(value[key], parts[key] if fixed else item_hint, f"{where}.{key}") for key in keys]
+            except ConfigurationError as error:
+                failures.append(error)
+                continue
+            if isinstance(value, list):
+                return tuple(items) if kind is tuple else items
+            # JSON and the command line can only spell a key as text.
+            whole = parts[:1] == (int,)
+            return dict(zip([check(Word(key), int, where) for key in keys] if whole else keys, items, strict=True))
+        if isinstance(value, dict) and _is_open_class(member) and not issubclass(member, dict):
+            failures.append(_without_class(value, where))
+    if failures:
+        raise failures[0]
+    return _convert(written(check(value, Any, where)), members, where)
+
+
+def _convert(value: Any, members: list[Any], where: str) -> Any:
+    """Literals, enums, paths, sets, functions by name and the rest are jsonargparse's to judge."""
+    for member in members:
+        if member in _SCALARS or _is_open_class(member):
+            continue
+        parser = jsonargparse.ArgumentParser(exit_on_error=False)
+        try:
+            parser.add_argument("--value", type=member)
+        except (ValueError, TypeError):
+            # A type that it cannot check.
+            return value
+        try:
+            result = parser.parse_object({"value": value}).value
+        except (jsonargparse.ArgumentError, TypeError, ValueError):
+            continue
+        if isinstance(result, jsonargparse.Namespace):
+            return _object({CLASS_PATH: result.class_path}, members, where) if CLASS_PATH in result else value
+        if result is not None:
+            return Converted(value, result)
+    choices = [str(choice) for member in members for choice in _choices(member)]
+    fix = f" {suggest(value, choices)}" if choices else ""
+    if str in members and type(value) in (bool, int, float):
+        fix = " Put it in quotes."
+    elif value == "None" and type(None) in members:
+        fix = " Write null for None."
+    raise ConfigurationError(f"{where} is {reprlib.repr(value)}, but it must be {_describe(members)}.{fix}")
+
+
+def _choices(hint: Any) -> list[Any]:
+    if isinstance(hint, enum.EnumMeta):
+        return list(hint.__members__)
+    return list(typing.get_args(hint)) if typing.get_origin(hint) is typing.Literal else []
+
+
+def _describe(members: list[Any]) -> str:
+    def one(hint: Any) -> str:
+        if choices := _choices(hint):
+            return " or ".join(map(repr, choices))
+        if isinstance(hint, type) and not typing.get_origin(hint):
+            return _IN_WORDS.get(hint, f"of type {hint.__name__}")
+        return f"of type {inspect.formatannotation(hint)}"
+
+    return " or ".join(map(one, members))

@@ -1,0 +1,105 @@
+"""Reading run folders and checkpoints without torch, for the commands that examine them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from structlit.checkpoint.folder import Listing, list_checkpoints
+from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
+from structlit.errors import ConfigurationError, DamagedCheckpointError
+from structlit.run.report import REPORT, read_report
+from structlit.storage import Location, read_appended, retrying
+
+PATIENCE = 15.0
+_METRICS = "metrics.jsonl"
+_OF_A_RUN = {"run.json", "checkpoints", "resolved-config.yaml", _METRICS, f"{_METRICS}.parts", REPORT}
+
+
+@dataclass
+class Source:
+    """A run folder, or one checkpoint."""
+
+    location: Location
+    is_run: bool
+    checkpoints: Listing
+
+
+def storage_options(text: str | None) -> dict[str, Any]:
+    try:
+        options = json.loads(text or "{}")
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        # The text itself may hold a secret.
+        raise ConfigurationError("""--storage_options must be a JSON object, as in '{"anon": true}'.""")
+    return options
+
+
+def open_source(url: str, options: dict[str, Any]) -> Source:
+    location = Location.of(url, options)
+    location = location.parent if location.name == MANIFEST else location
+    return retrying(lambda: _look(location), "read", location, PATIENCE)
+
+
+def _look(location: Location) -> Source:
+    # A web server need not list its folders.
+    names = {MANIFEST} if (location / MANIFEST).exists() else set(location.names())
+    if names & _OF_A_RUN:
+        return Source(location, True, _checkpoints_of(location))
+    listing = Listing()
+    try:
+        listing.committed.append((location, read_manifest(location)))
+    except DamagedCheckpointError as error:
+        if UNFINISHED in names:
+            listing.unfinished.append(location)
+        elif names & {MANIFEST, "state.pt"}:
+            listing.damaged.append((location, str(error)))
+        else:
+            listing = list_checkpoints(location)
+            if not listing.committed:
+                why = "is neither a run folder nor a checkpoint" if location.exists() else "does not exist"
+                raise ConfigurationError(f"{location} {why}.") from None
+    return Source(location, False, listing)
+
+
+def _checkpoints_of(run: Location) -> Listing:
+    listing = list_checkpoints(run / "checkpoints")
+    if listing.committed or listing.damaged:
+        return listing
+    # Only the report says where a ModelCheckpoint with a dirpath has put them.
+    report = read_report(run) or {}
+    urls = [report.get("last_checkpoint"), (report.get("best") or {}).get("checkpoint")]
+    elsewhere = list_checkpoints(*(Location.of(url, run.options).parent for url in urls if url))
+    listing.committed = [entry for entry in elsewhere.committed if entry[1].run_id == report["run_id"]]
+    listing.damaged = elsewhere.damaged
+    return listing
+
+
+def read_curves(run: Location) -> dict[str, list[tuple[int, float]]]:
+    """Each metric's steps and values."""
+    file = run / _METRICS
+    curves: dict[str, list[tuple[int, float]]] = {}
+    data = retrying(lambda: read_appended(file), "read", file, PATIENCE)
+    # What follows the last newline is a line that is being written, or that a kill has cut.
+    for number, line in enumerate(data.split(b"\n")[:-1], 1):
+        try:
+            row = json.loads(line) if line.strip() else {"step": 0}
+            step = int(row.pop("step"))
+            for name, value in row.items():
+                curves.setdefault(name, []).append((step, float(value)))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ConfigurationError(f"Line {number} of {file} is not a row of metrics. Delete that line.") from None
+    return curves
+
+
+def printable(text: object) -> str:
+    """Text from a file, without the characters that a terminal would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def in_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
