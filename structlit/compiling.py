@@ -1,0 +1,91 @@
+"""`compile=True`: compiling a module's networks in place, for the length of a call.
+
+The steps themselves stay in Python, so `log`, `global_step` and hooks can neither break a graph nor cause a recompile.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from structlit.metrics.objects import is_collection, is_metric
+from structlit.tree import leaves
+
+_STATIC_SHAPES = 3
+
+
+@contextmanager
+def compiled(module: nn.Module, choice: bool | str) -> Iterator[None]:
+    """Compile the module's own `forward`, and each outermost submodule that has weights and a `forward`."""
+    parts = []
+    if choice:
+        found = [module] * _has_forward(module) + list(_networks(module))
+        parts = [part for part in found if part._compiled_call_impl is None]
+    for part in parts:
+        # Where Module.compile puts its result: copies and checkpoints of the module do not see it.
+        part._compiled_call_impl = _Compiled(part, None if choice is True else str(choice))
+    try:
+        yield
+    finally:
+        for part in parts:
+            part._compiled_call_impl = None
+
+
+def uses_cuda_graphs(choice: bool | str, device: torch.device) -> bool:
+    return choice in ("reduce-overhead", "max-autotune") and device.type == "cuda"
+
+
+def _networks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if is_metric(child) or is_collection(child) or hasattr(child, "_orig_mod"):
+            continue
+        if not _has_forward(child):
+            yield from _networks(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+class _Compiled:
+    """Gives the first few input shapes a graph each, and all others one dynamic graph.
+
+    Left alone, torch turns dynamic at the first ragged batch and stays so. The two graphs round differently,
+    so a run resumed in a later epoch would no longer equal the uninterrupted one.
+    """
+
+    def __init__(self, module: nn.Module, mode: str | None) -> None:
+        self._module = module
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return module._call_impl(*args, **kwargs)
+
+        # torch counts recompiles for each code object, so each kind of network gets its own.
+        call.__code__ = _code_for(type(module), call.__code__)
+        self._static = torch.compile(call, mode=mode, dynamic=False)
+        self._dynamic = torch.compile(call, mode=mode, dynamic=True)
+        self._shapes: dict[bool, list[Any]] = {True: [], False: []}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._module._call_impl(*args, **kwargs)
+        shape, known = (
+            [getattr(leaf, "shape", None) for leaf in leaves((args, kwargs))],
+            self._shapes[self._module.training],
+        )
+        if shape not in known:
+            if len(known) == _STATIC_SHAPES:
+                return self._dynamic(*args, **kwargs)
+            known.append(shape)
+        return self._static(*args, **kwargs)
+
+
+_CODES: dict[type, Any] = {}
+
+
+def _code_for(kind: type, code: Any) -> Any:
+    return _CODES.setdefault(kind, code.replace(co_name=f"call_{kind.__name__}"))

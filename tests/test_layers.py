@@ -1,0 +1,54 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import structlit
+
+ROOT = Path(structlit.__file__).parent
+LAYERS = [
+    "_version errors settings progress distributed storage rng tree hparams",
+    "task data metrics optim precision strategies checkpoint loggers launch compiling",
+    "run callbacks",
+    "loops",
+    "engine",
+    "cli __main__",
+]
+LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def sources():
+    files = [file for file in ROOT.rglob("*.py") if file != ROOT / "__init__.py"]
+    return [(file, file.relative_to(ROOT).parts[0].removesuffix(".py")) for file in files]
+
+
+def test_imports_point_down_the_layers():
+    upward = [
+        f"{file.relative_to(ROOT)} imports {name}"
+        for file, part in sources()
+        for name in imports(file)
+        if name.startswith("structlit.") and LAYER_OF.get(name.split(".")[1], LAYER_OF["engine"]) > LAYER_OF[part]
+    ]
+    assert upward == []
+
+
+def test_only_storage_calls_fsspec():
+    assert {part for file, part in sources() if any(name.startswith("fsspec") for name in imports(file))} == {"storage"}
+
+
+def test_importing_the_engine_loads_nothing_slow_and_leaves_cuda_alone():
+    slow = "torchmetrics fsspec tqdm.std torch._dynamo torch.distributed.tensor wandb mlflow tensorboard PIL"
+    code = (
+        "import sys, torch; before = set(sys.modules); from structlit import Engine, TaskModule; Engine();"
+        f"print(sorted(set({slow.split()}) & (set(sys.modules) - before)), torch.cuda.is_initialized())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[] False"
