@@ -1,19 +1,36 @@
 """Choosing the feed for whatever the user passed as a loader."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from structlit.data.combined import CombinedFeed
 from structlit.data.feed import Feed, FeedContext
 from structlit.data.indexed import IndexedFeed
+from structlit.data.mixed import MixedFeed
+from structlit.data.mixing import Mixing
 from structlit.data.shard import ShardedStream
 from structlit.data.stream import StreamFeed
 from structlit.errors import ConfigurationError
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A MultiDataModule's training loaders."""
+
+    loaders: dict[str, Any]
+    mixing: Mixing
+
+
+class NamedLoaders(dict[str, Any]):
+    """A MultiDataModule's evaluation loaders."""
 
 
 def open_feed(loader: Any, context: FeedContext) -> Feed:
@@ -30,15 +47,58 @@ def open_feed(loader: Any, context: FeedContext) -> Feed:
     return StreamFeed(loader, context)
 
 
-def open_training_feed(loaders: Any, context: FeedContext) -> Feed:
-    return open_feed(loaders, context)
+def open_training_feed(loaders: Any, context: FeedContext, rounds: int = 1) -> Feed:
+    """The one feed that training reads, in windows of so many `rounds`."""
+    if isinstance(loaders, Mixture):
+        feeds = {name: open_training_feed(own, _part(context, repr(name))) for name, own in loaders.loaders.items()}
+        return MixedFeed(feeds, loaders.mixing, context, rounds)
+    if not is_several(loaders):
+        return open_feed(loaders, context)
+    parts: dict[str, Feed] = {}
+
+    def open_part(loader: Any, path: str) -> str:
+        parts[path] = open_feed(loader, _part(context, path))
+        return path
+
+    layout = _map_loaders(loaders, open_part)
+    return CombinedFeed(parts, partial(_assemble, layout), context)
+
+
+def _part(context: FeedContext, label: str) -> FeedContext:
+    """The limit is on the whole epoch, and the name gives each part an order of its own."""
+    return replace(context, name=f"{context.name} {label}", limit=None)
+
+
+def _map_loaders(loaders: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
+    """The same lists, tuples and dicts, with each loader changed."""
+    if not is_several(loaders):
+        return change(loaders, path)
+    if isinstance(loaders, Mapping):
+        return {key: _map_loaders(item, change, f"{path}[{key!r}]") for key, item in loaders.items()}
+    items = [_map_loaders(item, change, f"{path}[{index}]") for index, item in enumerate(loaders)]
+    return tuple(items) if isinstance(loaders, tuple) else items
+
+
+def _assemble(layout: Any, batches: dict[str, Any]) -> Any:
+    if isinstance(layout, str):
+        return batches[layout]
+    if isinstance(layout, dict):
+        return {key: _assemble(item, batches) for key, item in layout.items()}
+    return type(layout)(_assemble(item, batches) for item in layout)
 
 
 def open_evaluation_feeds(loaders: Any, context: FeedContext) -> list[tuple[str, Feed]]:
     """Each loader's feed, with the suffix that its metrics get."""
-    if not is_several(loaders):
-        return [("", open_feed(loaders, context))]
-    items = list(loaders.values() if isinstance(loaders, Mapping) else loaders)
+    if isinstance(loaders, Mixture):
+        loaders = NamedLoaders(loaders.loaders)
+    if isinstance(loaders, NamedLoaders):
+        feeds = []
+        for name, own in loaders.items():
+            for suffix, feed in open_evaluation_feeds(own, replace(context, name=f"{context.name} {name!r}")):
+                feed.dataset_name = name
+                feeds.append((f"/{name}{suffix}", feed))
+        return feeds
+    items = loaders_in(loaders)
     if len(items) == 1:
         return [("", open_feed(items[0], context))]
     return [
@@ -47,16 +107,28 @@ def open_evaluation_feeds(loaders: Any, context: FeedContext) -> list[tuple[str,
     ]
 
 
+def loaders_in(loaders: Any) -> list[Any]:
+    found: list[Any] = []
+    _map_loaders(loaders, lambda loader, _: found.append(loader))
+    return found
+
+
 def is_several(loaders: Any) -> bool:
     """Whether this is a collection of loaders, as against a list of batches."""
     if isinstance(loaders, Mapping):
         return bool(loaders)
     if not isinstance(loaders, list | tuple) or not loaders:
         return False
-    if any(isinstance(item, DataLoader | IterableDataset) for item in loaders[:16]):
+    if _holds_loader(loaders):
         return True
     # A batch such as [x, y] holds tensors; a list of batches such as [(x, y), (x, y)] holds tuples or dicts.
     return all(isinstance(item, list) and item and all(map(_is_whole_batch, item)) for item in loaders)
+
+
+def _holds_loader(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_loader, islice(value.values() if isinstance(value, dict) else value, 16)))
+    return isinstance(value, Dataset | DataLoader)
 
 
 def _is_whole_batch(item: Any) -> bool:

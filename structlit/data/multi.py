@@ -1,0 +1,151 @@
+"""Several data modules as one."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from structlit import rng
+from structlit.data.mixing import Mixing, Rule
+from structlit.data.module import DataModule
+from structlit.data.open import Mixture, NamedLoaders, loaders_in
+from structlit.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from structlit.task.trainer import Trainer
+
+
+class MultiDataModule(DataModule):
+    """Named data modules. Each training step draws from one, and evaluation goes through all in turn.
+
+    `mixing` is "size_proportional", "round_robin", "random", "ratios" (with `ratios` by name), "constant" (with the
+    `dataset` to train on), or a function from the epoch and the step within it to a name. A step finds its data
+    set in `self.trainer.dataset_name`.
+    """
+
+    _trainer: Any = None
+
+    def __init__(
+        self,
+        datamodules: Mapping[str, DataModule],
+        mixing: str | Rule = "size_proportional",
+        *,
+        ratios: Mapping[str, float] | None = None,
+        dataset: str | None = None,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        _check_children(datamodules)
+        self.datamodules = dict(datamodules)
+        self._mixing = Mixing(mixing, ratios, dataset, steps_per_epoch)
+        self._mixing.check(self.datamodules)
+        self._first_loader: dict[str, int] = {}
+        """Where each child's evaluation loaders begin among all of them."""
+        settings = {
+            "mixing": getattr(mixing, "__name__", type(mixing).__name__) if callable(mixing) else mixing,
+            "ratios": ratios and {name: float(ratio) for name, ratio in ratios.items()},
+            "dataset": dataset,
+            "steps_per_epoch": steps_per_epoch,
+        }
+        self.hparams.update({key: value for key, value in settings.items() if value is not None})
+        for name, child in self.datamodules.items():
+            if child._log_hparams:
+                self.hparams.update({f"{name}/{key}": value for key, value in child.hparams.items()})
+
+    @property
+    def trainer(self) -> "Trainer | None":
+        trainer: Trainer | None = self._trainer
+        return trainer
+
+    @trainer.setter
+    def trainer(self, trainer: "Trainer | None") -> None:
+        self._trainer = trainer
+        for child in self.datamodules.values():
+            child.trainer = trainer
+
+    def prepare_data(self) -> None:
+        self._ask_each("prepare_data")
+
+    def setup(self, stage: str) -> None:
+        self._ask_each("setup", stage)
+
+    def _ask_each(self, method: str, *args: Any) -> dict[str, Any]:
+        answers = {}
+        for name, child in self.datamodules.items():
+            # Each gets the draws that it would get alone, so its random split does not depend on its company.
+            with rng.forked():
+                answers[name] = getattr(child, method)(*args)
+        return {name: answer for name, answer in answers.items() if answer is not None}
+
+    def teardown(self, stage: str) -> None:
+        with ExitStack() as stack:
+            for child in self.datamodules.values():
+                stack.callback(child.teardown, stage)
+
+    def train_dataloader(self) -> Any:
+        loaders = self._ask_each("train_dataloader")
+        if not loaders:
+            return self._fallback("train_dataloader")()
+        return Mixture({name: loaders[name] for name in self._mixing.drawn_from(loaders)}, self._mixing)
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_loaders("val_dataloader")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_loaders("test_dataloader")
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation_loaders("predict_dataloader")
+
+    def _evaluation_loaders(self, method: str) -> Any:
+        loaders, count = NamedLoaders(self._ask_each(method)), 0
+        for name, own in loaders.items():
+            self._first_loader[name] = count
+            count += len(loaders_in(own))
+        return loaders or self._fallback(method)()
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._forward("on_before_batch_transfer", dataloader_idx, batch)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return self._forward("transfer_batch_to_device", dataloader_idx, batch, device)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._forward("on_after_batch_transfer", dataloader_idx, batch)
+
+    def _forward(self, hook: str, index: int, *args: Any) -> Any:
+        """Call the hook of the child that the batch came from, which counts only its own loaders."""
+        name = self._trainer and self._trainer.dataset_name
+        child = self.datamodules.get(name)
+        if child is None or (hook not in vars(child) and getattr(type(child), hook) is getattr(DataModule, hook)):
+            return self._fallback(hook)(*args, index)
+        return getattr(child, hook)(*args, max(index - self._first_loader.get(name, 0), 0))
+
+    def _fallback(self, method: str) -> Any:
+        """The TaskModule's method, which a lone data module without one of its own would not hide either."""
+        return getattr(super() if self._trainer is None else self._trainer.module, method)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: state for name, child in self.datamodules.items() if (state := child.state_dict())}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name, child in self.datamodules.items():
+            if name in state_dict:
+                child.load_state_dict(state_dict[name])
+
+
+def _check_children(datamodules: Any) -> None:
+    if not isinstance(datamodules, Mapping) or not datamodules:
+        found = "an empty one" if isinstance(datamodules, Mapping) else f"a {type(datamodules).__name__}"
+        raise ConfigurationError(
+            f'MultiDataModule needs a dict of data modules by name, as in {{"news": News()}}, but got {found}.'
+        )
+    for name, child in datamodules.items():
+        if not isinstance(name, str) or not name:
+            raise ConfigurationError(f"MultiDataModule got the name {name!r}. Use text, as metrics are named after it.")
+        if isinstance(child, MultiDataModule):
+            raise ConfigurationError(f"{name!r} is itself a MultiDataModule. Put all data modules into one dict.")
+        if not isinstance(child, DataModule):
+            found = f"the class {child.__name__}" if isinstance(child, type) else f"a {type(child).__name__}"
+            raise ConfigurationError(
+                f"MultiDataModule got {found} as {name!r}. Pass an instance of DataModule, or build one with "
+                "DataModule.from_datasets."
+            )
