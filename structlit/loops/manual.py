@@ -1,15 +1,17 @@
 """Manual optimization: `training_step` calls `manual_backward` and the optimizers itself."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from structlit.errors import ConfigurationError
+from structlit.errors import ConfigurationError, warn
 from structlit.loops.step import Gradients, record
-from structlit.optim.unit import Unit
+from structlit.optim.unit import Unit, local
 from structlit.run.hooks import call
 from structlit.run.recovery import BROKEN
 from structlit.run.run import Run
@@ -17,17 +19,28 @@ from structlit.settings import check_choice
 
 
 def take_batch(run: Run, gradients: Gradients, batch: Any, index: int, samples: int, last: bool) -> Any:
-    world = run.world
-    run.manual.samples = samples
-    run.manual.share = 1.0 if world.size == 1 else samples * world.size / world.sum([samples], "batch sizes")[0]
-    with run.precision.context(cache=False):
-        output = run.strategy._run_step(run.training_step, batch, index)
+    manual, world = run.manual, run.world
+    manual.samples = samples
+    if world.size > 1:
+        manual.share = samples * world.size / (world.sum([samples], "batch sizes")[0] or 1)
+        # It adds nothing, but shows the strategy all trainable parameters before the step toggles some off.
+        run.strategy.backward(None, None, False)
+    try:
+        with run.precision.context(cache=False):
+            output = run.strategy._run_step(run.training_step, batch, index)
+    except BaseException:
+        manual.untoggle()
+        raise
     record(run, None, samples, samples)
     return output if isinstance(output, torch.Tensor | Mapping) else None
 
 
 class Manual:
-    """What the module's manual-mode methods do."""
+    """What the module's manual-mode methods do.
+
+    Under fp16, gradients carry the loss scale only inside `backward` and `step`. The step may then read, clip, keep
+    and share them among optimizers in any order, whenever the scale changes.
+    """
 
     def __init__(self, run: Run) -> None:
         settings = run.settings
@@ -38,47 +51,138 @@ class Manual:
         ):
             if (getattr(settings, name) or default) != default:
                 raise ConfigurationError(f"{name} has no effect in manual optimization. Leave it out and {fix}.")
+        for optimizer in run.optimizers:
+            if run.precision.scaler is not None and _needs_closure(optimizer):
+                raise ConfigurationError(
+                    f'{type(optimizer).__name__} calls its closure many times, so precision="16-mixed" cannot '
+                    'skip an overflow. Use "bf16-mixed" or "32-true".'
+                )
         self._run = run
-        self.handles = [OptimizerHandle(run, unit) for unit in run.units.values()]
+        self.handles = [OptimizerHandle(self, unit) for unit in run.units.values()]
         self.samples = 0
         self.share = 1.0
         """This rank's batch against the ranks' average, so that a ragged last batch is weighted rightly."""
         self._frozen: list[torch.Tensor] = []
+        self._waiting: set[str] = set()
+        """The optimizers that have not stepped since the last backward pass, and so may be accumulating."""
+        self._has_averaged = False
 
-    def backward(self, loss: torch.Tensor) -> None:
-        run = self._run
+    def backward(
+        self,
+        loss: torch.Tensor,
+        gradient: torch.Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        """Takes the arguments of `Tensor.backward`."""
+        run, scaler = self._run, self._run.precision.scaler
+        loss = _one_number(loss if gradient is None else (loss * gradient.detach()).sum())
         if self.samples:
-            run.train_meters.add_loss(loss.reshape(()), self.samples, run.progress.step + 1)
+            run.train_meters.add_loss(loss, self.samples, run.progress.step + 1)
         if self.share != 1:
             loss = loss * self.share
-        if run.precision.scaler is not None:
-            loss = run.precision.scaler.scale(loss)
+        if scaler is not None:
+            loss = scaler.scale(loss)
+        given = {"retain_graph": retain_graph, "create_graph": create_graph or None, "inputs": inputs}
         call(run.hooks.on_before_backward, loss)
-        # The reducer must know every trainable parameter, the toggled ones too.
-        with run.precision.outside(), self._all_trainable_known():
-            run.strategy.backward(loss, None, True)
+        run.recovery.state, self._waiting, self._has_averaged = BROKEN, set(run.units), True
+        with run.precision.outside(), self._scaled():
+            run.strategy.backward(loss, None, True, **{key: value for key, value in given.items() if value is not None})
         call(run.hooks.on_after_backward)
 
     @contextmanager
-    def _all_trainable_known(self) -> Iterator[None]:
-        for parameter in self._frozen:
-            parameter.requires_grad = True
+    def _scaled(self) -> Iterator[None]:
+        if self._run.precision.scaler is None:
+            yield
+            return
+        # The scale is a power of two, so nothing is rounded.
+        scale, parameters = self._scale(), self._parameters().values()
+        _multiply(parameters, scale)
         try:
             yield
         finally:
-            for parameter in self._frozen:
-                parameter.requires_grad = False
+            _multiply(parameters, scale.reciprocal())
+
+    def _scale(self) -> torch.Tensor:
+        """On the device, where the host need not wait for it."""
+        scaler: Any = self._run.precision.scaler
+        scale: torch.Tensor = scaler.scale(torch.ones((), dtype=torch.float32, device=self._run.world.device))
+        return scale
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        """The module's parameters and any others that are being optimized, each once."""
+        found: dict[torch.Tensor, str] = {parameter: name for name, parameter in self._run.module.named_parameters()}
+        for unit in self._run.units.values():
+            for index, parameter in enumerate(unit.parameters()):
+                found.setdefault(parameter, f"{unit.name}#{index}")
+        return {name: parameter for parameter, name in found.items()}
+
+    def step(self, unit: Unit, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+        run, scaler, loss = self._run, self._run.precision.scaler, None
+        if closure is not None and not callable(closure):
+            raise ConfigurationError(
+                f"step got a {type(closure).__name__} as its closure. Pass a function, or nothing."
+            )
+        # The scaler and the fused kernels must see the gradients before the optimizer does.
+        if closure is not None and (scaler is not None or type(unit.optimizer) in (Adam, AdamW, SGD)):
+            with torch.enable_grad():
+                loss, closure = closure(), None
+        run.recovery.state = BROKEN
+        if closure is not None:
+            options = options | {"closure": partial(self._run_closure, unit, closure)}
+        else:
+            self._before_update(unit)
+        if scaler is not None and unit.gradients():
+            unit.multiply_gradients(self._scale())
+            unit.unscale()
+        with run.precision.outside():
+            idle = scaler is not None and not unit.gradients()
+            result = None if idle else run.strategy.step(unit.optimizer, partial(unit.step, **options))
+        unit.skip()
+        self._waiting.discard(unit.name)
+        return result if loss is None else loss
+
+    def _before_update(self, unit: Unit) -> None:
+        run = self._run
+        if run.world.size > 1 and not self._has_averaged and unit.gradients():
+            self._has_averaged = True
+            warn(
+                "An optimizer steps on gradients that manual_backward did not make, so they are not averaged and the "
+                "ranks drift apart. Call self.manual_backward(loss) instead of loss.backward()."
+            )
+        call(run.hooks.on_before_optimizer_step, unit.optimizer)
+
+    def _run_closure(self, unit: Unit, closure: Callable[[], Any]) -> Any:
+        run = self._run
+        with run.precision.context(cache=False):
+            loss = closure()
+        self._before_update(unit)
+        if loss is None or run.world.size == 1:
+            return loss
+        # A line search steers by this value, so ranks that saw their own would take different steps.
+        mine = torch.as_tensor(loss).detach()
+        return mine.new_tensor(run.world.sum([float(mine) * self.share], "closure's loss")[0] / run.world.size)
 
     def clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> None:
+        unit = self._unit_of(optimizer)
         check_choice("gradient_clip_algorithm", algorithm or "norm", ("norm", "value"))
-        if limit:
-            self._unit_of(optimizer).clip(limit, algorithm)
+        if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+            raise ConfigurationError(f"gradient_clip_val={limit!r}, but it must be a number, 0 or more.")
+        if not limit:
+            return
+        if algorithm == "value" and self._run.precision.scaler is not None:
+            # Clamping would hide an overflow from the scaler, but it lets NaN through.
+            for gradient in unit.gradients():
+                local(gradient).nan_to_num_(torch.nan, torch.nan, torch.nan)
+        # These gradients carry no scale, so they go through a Unit that has no scaler.
+        Unit(unit.name, unit.optimizer, None, False).clip(limit, algorithm)
 
     def toggle(self, optimizer: Any) -> None:
         self.untoggle()
-        own = set(map(id, self._unit_of(optimizer).parameters()))
+        own = set(self._unit_of(optimizer).parameters())
         others = (parameter for unit in self._run.units.values() for parameter in unit.parameters())
-        self._frozen = [parameter for parameter in others if parameter.requires_grad and id(parameter) not in own]
+        self._frozen = [parameter for parameter in others if parameter.requires_grad and parameter not in own]
         for parameter in self._frozen:
             parameter.requires_grad = False
 
@@ -86,32 +190,101 @@ class Manual:
         while self._frozen:
             self._frozen.pop().requires_grad = True
 
+    @contextmanager
+    def toggled(self, optimizer: Any) -> Iterator[None]:
+        self.toggle(optimizer)
+        try:
+            yield
+        finally:
+            self.untoggle()
+
     def _unit_of(self, optimizer: Any) -> Unit:
         for handle in self.handles:
             if optimizer is handle or optimizer is handle.optimizer:
                 return handle._unit
         raise ConfigurationError(f"{type(optimizer).__name__} is not one of self.optimizers().")
 
+    def state_dict(self) -> dict[str, Any]:
+        """What a step leaves for the next: gradients that no update has used yet, and a toggle."""
+        waiting = {parameter for name in self._waiting for parameter in self._run.units[name].parameters()}
+        parameters, frozen = self._parameters(), set(self._frozen)
+        return {
+            "gradients": {n: p.grad.detach() for n, p in parameters.items() if p in waiting and p.grad is not None},
+            "waiting": sorted(self._waiting),
+            "frozen": [name for name, parameter in parameters.items() if parameter in frozen],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state:
+            return
+        parameters = self._parameters()
+        for name, parameter in parameters.items():
+            gradient = state["gradients"].get(name)
+            parameter.grad = None if gradient is None else _like(parameter, gradient)
+        self._waiting, self._has_averaged = set(state["waiting"]), bool(state["gradients"])
+        self._frozen = [parameters[name] for name in state["frozen"]]
+
+
+def _like(parameter: Any, gradient: torch.Tensor) -> torch.Tensor:
+    """A checkpoint's gradient, placed and sharded as its parameter is."""
+    if local(parameter) is not parameter and local(gradient) is gradient:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(gradient.to(parameter.dtype), parameter.device_mesh, parameter.placements)
+    return gradient.to(parameter.device, parameter.dtype, copy=True)
+
+
+def _one_number(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor):
+        raise ConfigurationError(f"manual_backward got a {type(loss).__name__}. Pass the loss tensor.")
+    if loss.numel() != 1:
+        raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to one number, with .mean().")
+    return loss.reshape(()) if loss.ndim else loss
+
+
+def _multiply(parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
+    if gradients := [local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
+        torch._foreach_mul_(gradients, factor)
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
 
 class OptimizerHandle:
-    """An optimizer whose `step` goes through the fp16 scaler, the hooks and the strategy."""
+    """An optimizer in every way, except that its `step` goes through the fp16 scaler, the hooks and the strategy."""
 
-    def __init__(self, run: Run, unit: Unit) -> None:
-        self._run, self._unit, self.optimizer = run, unit, unit.optimizer
+    optimizer: Optimizer
+    _manual: Manual
+    _unit: Unit
+
+    def __init__(self, manual: Manual, unit: Unit) -> None:
+        vars(self).update(_manual=manual, _unit=unit, optimizer=unit.optimizer)
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        return self._manual.step(self._unit, closure, options)
+
+    # A scheduler that is built on the handle would otherwise wrap it, to learn what `Unit.skip` tells it.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
+        """`toggle_optimizer` for the length of a block. Gradients are averaged whatever `sync_grad` says."""
+        return self._manual.toggled(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. A real subclass would run the optimizer's methods on the handle, and split its state."""
+        return type(self.optimizer)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.optimizer, name)
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        run, unit = self._run, self._unit
-        if closure is not None and run.precision.scaler is not None:
-            closure()  # The scaler must see the gradients before the optimizer does.
-        elif closure is not None:
-            options["closure"] = closure
-        unit.unscale()
-        call(run.hooks.on_before_optimizer_step, unit.optimizer)
-        run.recovery.state = BROKEN
-        if "closure" in options:
-            return run.strategy.step(unit.optimizer, partial(unit.step, **options))
-        with run.precision.outside():
-            return run.strategy.step(unit.optimizer, partial(unit.step, **options))
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.optimizer, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.optimizer.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
