@@ -1,16 +1,18 @@
 """What a strategy is asked to do. The base class is the strategy for one process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
 from structlit.precision import Precision
 from structlit.strategies.materialise import materialise
+from structlit.strategies.sharded.wrapping import make_whole
 
 
 class Strategy:
@@ -25,13 +27,17 @@ class Strategy:
 
     _world: World
     _precision: Precision
+    _module: nn.Module
+    _buffers: Sequence[tuple[nn.Module, str, bool]] = ()
 
     def setup(self, module: nn.Module, device: torch.device) -> None:
         """Put the module on the device, in place, with equal weights on all ranks. Optimizers are built next."""
+        self._adopt(module)
+        make_whole(module)
         materialise(module, device)
         module.to(device)
         tensors = [*module.parameters(), *module.buffers()]
-        self._world.broadcast_tensors([t for t in tensors if not nn.parameter.is_lazy(t)], "initial weights")
+        self._world.broadcast_tensors(tensors, "initial weights")
 
     def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool) -> None:
         """Add the loss's gradients. With `sync`, then average all that have built up over the ranks.
@@ -56,6 +62,9 @@ class Strategy:
         if processes > 1 and type(self).backward is Strategy.backward:
             raise ConfigurationError(
                 f'strategy="single" runs one process, but {processes} were asked for. Use strategy="ddp".'
+                if type(self) is Strategy
+                else f"{type(self).__name__} has no backward, so {processes} processes would not share gradients. "
+                "Define it, or subclass DDPStrategy."
             )
 
     _needs_process_group = False
@@ -77,11 +86,30 @@ class Strategy:
     def _bind(self, world: World, precision: Precision) -> None:
         self._world, self._precision = world, precision
 
+    def _adopt(self, module: nn.Module) -> None:
+        if self._world.size > 1 and any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+            raise ConfigurationError(
+                "The module has lazy parameters, which ranks cannot agree on. Run one forward pass before the call."
+            )
+        self._module = module
+        self._find_buffers()
+
+    def _find_buffers(self) -> None:
+        # Running statistics do not steer training, so they are synced only when they are about to be used.
+        self._buffers = [
+            (part, name, not isinstance(part, _NormBase))
+            for part in (self._module.modules() if self._world.size > 1 else ())
+            for name, buffer in part._buffers.items()
+            if buffer is not None and name not in part._non_persistent_buffers_set
+        ]
+
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
         """Called once the optimizers exist."""
 
     def _start_epoch(self) -> None:
         """Called after the hooks that may have frozen or unfrozen parameters."""
+        if hasattr(self, "_module"):  # A user's `setup` may have done without this class's.
+            self._find_buffers()
 
     def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
         """Call one of the module's step methods."""
@@ -89,6 +117,9 @@ class Strategy:
 
     def _sync_buffers(self, everything: bool) -> None:
         """Give all ranks rank 0's buffers: after a step those that may steer training, before evaluation all."""
+        if self._buffers:
+            tensors = [getattr(part, name) for part, name, steers in self._buffers if steers or everything]
+            self._world.broadcast_tensors(tensors, "buffer sync")
 
     def _end_evaluation(self) -> None:
         pass
@@ -98,7 +129,7 @@ class Strategy:
         return True
 
     def _release(self) -> None:
-        """In a worker that is about to hand its module back: leave a plain, whole module on rank 0."""
+        """In a worker that is about to hand its module back: leave a plain, whole module on each node's first rank."""
 
 
 def trainable(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -29,20 +28,14 @@ class DDPStrategy(Strategy):
     def __post_init__(self) -> None:
         if self.gradient_compression is not None:
             check_choice("gradient_compression", self.gradient_compression, ("fp16", "bf16"))
-        if self.bucket_cap_mb is not None and not self.bucket_cap_mb > 0:
-            raise ConfigurationError(f"bucket_cap_mb={self.bucket_cap_mb!r}, but it must be a positive size.")
+        if self.bucket_cap_mb is not None and not (type(self.bucket_cap_mb) in (int, float) and self.bucket_cap_mb > 0):
+            raise ConfigurationError(f"bucket_cap_mb={self.bucket_cap_mb!r}, but it must be a positive number.")
         if self.static_graph and self.find_unused_parameters:
             raise ConfigurationError("static_graph=True finds unused parameters itself. Drop find_unused_parameters.")
 
     def setup(self, module: nn.Module, device: torch.device) -> None:
-        if self._world.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
-            raise ConfigurationError(
-                "The module has lazy parameters, which ranks cannot agree on. Run one forward pass before the call."
-            )
         super().setup(module, device)
-        self._module = module
         self._reducers: dict[Optimizer | None, _Reducer] = {}
-        self._find_buffers()
 
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
         self._optimizers = optimizers
@@ -50,11 +43,10 @@ class DDPStrategy(Strategy):
             self.find_unused_parameters = may_leave_unused and not self.static_graph
 
     def _start_epoch(self) -> None:
-        if self._world.size > 1:
-            self._find_buffers()
-            for key, reducer in list(self._reducers.items()):
-                if list(map(id, reducer.candidates)) != list(map(id, self._candidates(key))):
-                    self._reducers.pop(key).close()
+        super()._start_epoch()
+        for key, reducer in list(self._reducers.items()):
+            if list(map(id, reducer.candidates)) != list(map(id, self._candidates(key))):
+                self._reducers.pop(key).close()
 
     def _candidates(self, optimizer: Optimizer | None) -> list[torch.Tensor]:
         """The parameters that a reducer answers for, frozen ones too."""
@@ -97,22 +89,8 @@ class DDPStrategy(Strategy):
         names = [name for name in names if id(self._module.get_parameter(name)) in mine]
         return (
             f"The loss does not use {', '.join(names[:5]) or 'some parameters'}, so DDP cannot finish averaging. "
-            'Freeze them, or use strategy="ddp_find_unused_parameters_true".'
+            f"Freeze them, or use strategy={type(self).__name__}(find_unused_parameters=True)."
         )
-
-    def _find_buffers(self) -> None:
-        # Running statistics do not steer training, so they are synced only when they are about to be used.
-        self._buffers = [
-            (part, name, not isinstance(part, _NormBase))
-            for part in self._module.modules()
-            for name, buffer in part._buffers.items()
-            if buffer is not None and name not in part._non_persistent_buffers_set
-        ]
-
-    def _sync_buffers(self, everything: bool) -> None:
-        if self._buffers:
-            tensors = [getattr(part, name) for part, name, steers in self._buffers if steers or everything]
-            self._world.broadcast_tensors(tensors, "buffer sync")
 
     def teardown(self) -> None:
         for reducer in getattr(self, "_reducers", {}).values():

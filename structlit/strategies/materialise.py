@@ -1,6 +1,8 @@
 """Giving real weights to a module that was built on the meta device."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,27 +10,35 @@ from torch import nn
 from structlit.errors import ConfigurationError
 
 
-def materialise(module: nn.Module, device: torch.device, done: Callable[[nn.Module], None] | None = None) -> None:
+def materialise(
+    module: nn.Module,
+    device: torch.device,
+    done: Callable[[nn.Module], None] | None = None,
+    resetting: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> None:
     """Allocate and initialise submodules one by one, children first, calling `done` on each.
 
     The order is the same under every strategy, so they all start from the same weights.
     """
     real: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     seen: set[int] = set()
+    # These may set their children's weights too. One with any real weights may hold pretrained ones.
+    wholly_meta = {id(part) for part in module.modules() if {p.is_meta for p in part.parameters()} == {True}}
 
     def visit(part: nn.Module, path: str) -> None:
         seen.add(id(part))
         for name, child in part.named_children():
             if id(child) not in seen:
                 visit(child, f"{path}.{name}")
-        if _allocate(part, device, real):
-            reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
-            if not callable(reset):
-                raise ConfigurationError(
-                    f"{path} ({type(part).__name__}) has tensors on the meta device and no reset_parameters method to "
-                    "fill them. Add one, or build this part on a real device."
-                )
-            with torch.no_grad():
+        fresh = _allocate(part, device, real)
+        reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
+        if fresh and not callable(reset):
+            raise ConfigurationError(
+                f"{path} ({type(part).__name__}) has tensors on the meta device and no reset_parameters method to "
+                "fill them. Add one, or build this part on a real device."
+            )
+        if callable(reset) and (fresh or (id(part) in wholly_meta and any(True for _ in part.children()))):
+            with torch.no_grad(), resetting():
                 reset()
         if done is not None:
             done(part)
@@ -46,6 +56,7 @@ def _allocate(part: nn.Module, device: torch.device, real: dict[int, tuple[torch
             empty = torch.empty_like(tensor, device=device)
             is_parameter = isinstance(tensor, nn.Parameter)
             real[id(tensor)] = tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+            vars(real[id(tensor)][1]).update(vars(tensor))
             fresh = True
         setattr(part, name, real[id(tensor)][1])
     return fresh

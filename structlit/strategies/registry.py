@@ -6,16 +6,23 @@ from functools import partial
 from structlit.errors import ConfigurationError, suggest
 from structlit.strategies.base import Strategy
 from structlit.strategies.ddp import DDPStrategy
+from structlit.strategies.fsdp import FSDPStrategy, HSDPStrategy
+from structlit.strategies.zero import ZeroStrategy
 
 _FACTORIES: dict[str, Callable[[], Strategy]] = {
     "single": Strategy,
     "ddp": DDPStrategy,
     "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
+    "zero": ZeroStrategy,
+    "fsdp": FSDPStrategy,
+    "hsdp": HSDPStrategy,
 }
 
 
 def register_strategy(name: str, factory: Callable[[], Strategy]) -> None:
     """Make `Engine(strategy=name)` use what `factory`, usually a Strategy subclass, returns."""
+    if not isinstance(name, str):
+        raise ConfigurationError(f"register_strategy got {name!r} as the name. Pass a string, and then the class.")
     if name == "auto" or name in _BUILT_IN:
         raise ConfigurationError(f"The strategy name {name!r} is built in. Register yours under another.")
     if not callable(factory):

@@ -1,0 +1,142 @@
+"""Parameters, gradients and optimizer state, all split by rows over the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from structlit.errors import ConfigurationError
+from structlit.settings import check_whole
+from structlit.strategies.base import Strategy
+from structlit.strategies.sharded import recompute, units
+from structlit.strategies.sharded.pacing import Pacer
+from structlit.strategies.sharded.units import Policy
+from structlit.strategies.sharded.wrapping import Wrapping, device_mesh
+
+
+@dataclass(kw_only=True, eq=False)
+class FSDPStrategy(Strategy):
+    """Shards with torch's `fully_shard`: a unit's weights are whole only while it runs. One process shards nothing."""
+
+    wrap: Policy | None = None
+    """The submodules that become units: a class, several, or a test. By default, the layers in containers."""
+    activation_checkpointing: Policy | bool = False
+    """The submodules that run again in the backward pass in place of keeping activations; True for the units."""
+    mixed_precision: bool = False
+    """Gather weights in the 16-bit format of the Engine's mixed precision. Gradients are averaged in float32."""
+    reshard_after_forward: bool = True
+    """False keeps each unit whole until its backward pass, which saves a gather and costs the memory."""
+
+    lockstep = True
+
+    def __post_init__(self) -> None:
+        if self.wrap is not None:
+            units.check_policy("wrap", self.wrap)
+        if not isinstance(self.activation_checkpointing, bool):
+            units.check_policy("activation_checkpointing", self.activation_checkpointing)
+        for name in ("mixed_precision", "reshard_after_forward"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigurationError(f"{name}={getattr(self, name)!r}, but it must be True or False.")
+
+    def setup(self, module: nn.Module, device: torch.device) -> None:
+        dtype = self._precision.autocast_dtype if self.mixed_precision else None
+        if self.mixed_precision and dtype is None:
+            raise ConfigurationError(
+                f'mixed_precision=True, but precision="{self._precision.name}". Use "bf16-mixed" or "16-mixed".'
+            )
+        self._sharded = self._world.size > 1
+        if not self._sharded:
+            super().setup(module, device)
+            self._choose(module)
+            return
+        self._adopt(module)
+        self._wrapping = Wrapping(module, self._world)
+        try:
+            chosen = self._choose(module)
+            mesh = device_mesh(device, self._world.size, self._shards())
+            root = self._wrapping.apply(chosen, mesh, dtype, self.reshard_after_forward)
+            self._pacer = Pacer(root, chosen, self._world)
+        finally:
+            self._wrapping.seal()
+
+    def _choose(self, module: nn.Module) -> list[nn.Module]:
+        """Returns the units, with activation checkpointing in place."""
+        chosen = units.choose(module, self.wrap)
+        self._stop_recomputing = recompute.apply(units.to_recompute(module, self.activation_checkpointing, chosen))
+        return chosen
+
+    def _shards(self) -> int:
+        """How many ranks share one copy of the module."""
+        return self._world.size
+
+    def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
+        for optimizer in optimizers if self._sharded else ():
+            self._wrapping.point_at_shards(optimizer)
+
+    def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        return self._pacer.run(step, args) if self._sharded else step(*args)
+
+    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool) -> None:
+        # Every round is averaged, because putting that off would leave whole gradients on each rank.
+        return self._pacer.backward(loss) if self._sharded else super().backward(loss, optimizer, sync)
+
+    def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        if not self._sharded:
+            return update()
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        self._pacer.before_update()
+        # State of another shape than its parameter's, such as Adafactor's, is whole after a resume.
+        with implicit_replication():
+            return update()
+
+    def teardown(self) -> None:
+        if hasattr(self, "_stop_recomputing"):
+            self._stop_recomputing()
+        if hasattr(self, "_pacer"):
+            self._pacer.abandon()
+
+    def _layout(self) -> str:
+        return f"fsdp-{self._shards()}" if self._sharded else super()._layout()
+
+    def _own_shard(self) -> int | None:
+        return self._world.rank % self._shards()
+
+    def _release(self) -> None:
+        if self._sharded:
+            with self._world.long_task():
+                self._wrapping.hand_back(keep=self._world.local_rank == 0)
+
+
+@dataclass(kw_only=True, eq=False)
+class HSDPStrategy(FSDPStrategy):
+    """FSDP within each node, and a copy of the module for every node."""
+
+    shard_size: int | None = None
+    """How many ranks share one copy. By default, those of a node."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shard_size is not None:
+            check_whole("shard_size", self.shard_size, 1)
+
+    def _check(self, processes: int) -> None:
+        if processes > 1 and processes % (self.shard_size or 1):
+            raise ConfigurationError(
+                f"shard_size={self.shard_size}, but the job has {processes} processes. Use a size that divides that."
+            )
+
+    def setup(self, module: nn.Module, device: torch.device) -> None:
+        sizes = self._world.max([self._shards(), -self._shards()], "node sizes")
+        if sizes[0] != -sizes[1]:
+            raise ConfigurationError(
+                f'strategy="hsdp" needs nodes of one size, but they have from {-sizes[1]:g} to {sizes[0]:g} '
+                'processes. Set HSDPStrategy(shard_size=...), or use "fsdp".'
+            )
+        super().setup(module, device)
+
+    def _shards(self) -> int:
+        return min(self.shard_size or self._world.local_size, self._world.size)

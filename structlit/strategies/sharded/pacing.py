@@ -1,0 +1,197 @@
+"""Running steps on a sharded module, so that all ranks issue the same collectives whatever each step returns."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from structlit.distributed import World
+from structlit.errors import ConfigurationError
+
+_GATHER, _REDUCE = 1, 2
+
+
+class Pacer:
+    """Opens the root unit around steps and calls from hooks, and keeps ranks without work in step.
+
+    A rank whose step returns early, or returns no loss, still holds rows that the others need. So the ranks vote
+    before the first unit and before the backward pass. If one is out, the others announce each collective, and it
+    joins in with its rows or with zeros. It never uses its own graph, which may be full of NaN.
+    """
+
+    def __init__(self, root: Any, units: list[nn.Module], world: World) -> None:
+        self._root, self._state, self._world = root, root._get_fsdp_state(), world
+        self._state._lazy_init()
+        found = (state._fsdp_param_group for state in self._state._state_ctx.all_states)
+        self._groups = [group for group in found if group is not None]
+        self._shards = [each.sharded_param for group in self._groups for each in group.fsdp_params]
+        self._has_units = bool(units)
+        self._trail = 0
+        """A hash of all collectives so far."""
+        self._used: set[int] = set()
+        self.abandon()
+        for index, group in enumerate(self._groups):
+            group.unshard = partial(self._gather, index, group.unshard)
+            group.post_backward = partial(self._reduce, index, group.post_backward)
+        for part in _callable_parts(root.module, set(units)):
+            part.register_forward_pre_hook(self._before_call, prepend=True)
+            part.register_forward_hook(self._after_call, always_call=True)
+
+    def abandon(self) -> None:
+        """Go back to rest, after an exception too. It issues no collective."""
+        self._open = self._in_step = self._in_backward = self._undecided = self._announcing = self._sat_out = False
+        self._opener: nn.Module | None = None
+        for group in self._groups:
+            group._to_sharded()
+
+    def run(self, step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        training = torch.is_grad_enabled()
+        # A manual step holds its own backward passes, which a rank that had left could not join.
+        manual = training and not getattr(self._root.module, "automatic_optimization", True)
+        self._enter()
+        self._in_step, self._undecided, self._sat_out = True, self._has_units and not manual, False
+        output = step(*args)
+        self._in_step = False
+        if self._undecided:
+            self._undecided = False
+            self._sat_out = self._vote(working=False)
+        self._leave()
+        self._stop_announcing()
+        if not training and self._has_units:
+            self._agree([])
+        if manual or not training:
+            self._rest()
+        return output
+
+    def backward(self, loss: torch.Tensor | None) -> None:
+        self._leave()
+        if loss is not None and self._sat_out:
+            raise ConfigurationError(_DIFFERENT_UNITS)
+        self._used = {id(shard) for shard in self._shards if shard.grad is not None}
+        self._in_backward = True
+        anyone = self._vote(working=loss is not None)
+        if loss is None:
+            self._rest()
+        else:
+            loss.register_hook(self._state._pre_backward)
+            loss.backward()
+            self._stop_announcing()
+        self._in_backward = False
+        if anyone:
+            # Zeros would let weight decay and momentum move a parameter that one process leaves alone.
+            for shard, used in zip(self._shards, self._agree([id(s) in self._used for s in self._shards]), strict=True):
+                if not used:
+                    shard.grad = None
+
+    def before_update(self) -> None:
+        """In a manual step, drop the gathered weights that the update is about to make stale."""
+        if self._in_step:
+            self._leave()
+            self._rest()
+
+    def _enter(self) -> None:
+        self._open = True
+        self._state._pre_forward(self._root, (), {})
+
+    def _leave(self, output: Any = None) -> None:
+        if self._open:
+            self._open = False
+            self._state._post_forward(self._root, (), output)
+
+    def _rest(self) -> None:
+        """What FSDP does at the end of a backward pass: shard every unit, and forget the forward order."""
+        self._state._root_post_backward_final_callback()
+
+    def _before_call(self, part: nn.Module, args: Any) -> None:
+        if not (self._open or self._in_backward):
+            self._opener = None if self._in_step else part
+            self._enter()
+
+    def _after_call(self, part: nn.Module, args: Any, output: Any) -> None:
+        if self._opener is part:
+            self._opener = None
+            self._leave(output)
+            self._rest()
+
+    def _vote(self, working: bool) -> bool:
+        """Returns whether any rank is working. One that is not follows those that are, until they are done."""
+        anyone, someone_out = self._agree([working, not working])
+        self._announcing = bool(working and someone_out)
+        while anyone and not working and (code := int(self._world.max([0], "next FSDP collective")[0])):
+            self._follow(*divmod(code, 4))
+        return bool(anyone)
+
+    def _agree(self, values: list[float]) -> list[float]:
+        highest, lowest, *totals = self._world.max([self._trail, -self._trail, *values], "FSDP vote")
+        if highest != -lowest:
+            raise ConfigurationError(_DIFFERENT_UNITS)
+        return totals
+
+    def _stop_announcing(self) -> None:
+        if self._announcing:
+            self._announcing = False
+            self._world.max([0], "next FSDP collective")
+
+    def _follow(self, index: int, kind: int) -> None:
+        group = self._groups[index]
+        group._to_sharded()
+        if kind == _GATHER:
+            group.unshard()
+            group.wait_for_unshard()
+            group._to_sharded()
+        else:
+            group.post_backward(following=True)
+
+    def _issue(self, index: int, kind: int, collective: Callable[[], None]) -> None:
+        if self._undecided:
+            self._undecided = False
+            self._vote(working=True)
+        if self._announcing:
+            self._world.max([4 * index + kind], "next FSDP collective")
+        self._trail = (self._trail * 1_000_003 + 4 * index + kind) % (2**53 - 111)
+        # Not `world.collective`, because on a GPU the backward pass has a thread of its own.
+        pulse = self._world.pulse
+        pulse.collectives += 1
+        pulse.last_collective, pulse.waiting = "weight gather" if kind == _GATHER else "gradient sync", True
+        collective()
+        pulse.waiting = False
+
+    def _gather(self, index: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        group = self._groups[index]
+        if not group.is_unsharded and group._all_gather_result is None:
+            self._issue(index, _GATHER, partial(unshard, *args, **kwargs))
+
+    def _reduce(self, index: int, post_backward: Callable[[], None], *unused: Any, following: bool = False) -> None:
+        """Every trainable parameter of a unit gets a gradient, so that all ranks send the same ones."""
+        group = self._groups[index]
+        pairs = [
+            (each.sharded_param, each._unsharded_param)
+            for each in group.fsdp_params
+            if each.sharded_param.requires_grad and hasattr(each, "_unsharded_param")
+        ]
+        used = {id(shard) for shard, gathered in pairs if gathered.grad is not None}
+        if not (pairs and (used or following or group._training_state.name == "PRE_BACKWARD")):
+            return post_backward()
+        self._used |= used
+        for _, gathered in pairs:
+            if gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        if group._orig_dtype is None:  # FSDP looked when the unit was frozen.
+            group._init_mp_dtypes()
+        return self._issue(index, _REDUCE, post_backward)
+
+
+_DIFFERENT_UNITS = (
+    "The ranks ran different units in one step, but under FSDP all must run the same ones in the same order. "
+    "Set wrap= so that each choice between submodules, as among experts, is made inside one unit."
+)
+
+
+def _callable_parts(part: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+    """The submodules that a hook may call: the units, and those with weights that are not inside one."""
+    if any(True for _ in part.parameters()):
+        yield part
+        for child in () if part in units else part.children():
+            yield from _callable_parts(child, units)

@@ -1,0 +1,146 @@
+"""DDP with the optimizer's state spread over the ranks."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import LBFGS, Optimizer
+
+from structlit.distributed import World
+from structlit.errors import ConfigurationError
+from structlit.strategies.ddp import DDPStrategy
+
+
+@dataclass(kw_only=True, eq=False)
+class ZeroStrategy(DDPStrategy):
+    """Each parameter has one owner, which keeps its optimizer state, updates it and sends it to the others.
+
+    The user's optimizer object stays as it is, so schedulers and the fp16 scaler need to know nothing of this.
+    """
+
+    def setup(self, module: nn.Module, device: torch.device) -> None:
+        super().setup(module, device)
+        self._sharded = self._owns_optimizer_state = self._world.size > 1
+        self._owners: dict[torch.Tensor, int] = {}
+        self._shares: dict[Optimizer, _Share] = {}
+        self._first_owners = 0
+
+    def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
+        super()._setup_training(optimizers, may_leave_unused=may_leave_unused)
+        for index, optimizer in enumerate(optimizers if self._sharded else ()):
+            if isinstance(optimizer, LBFGS):
+                raise ConfigurationError('LBFGS updates all parameters as one, so it cannot be split. Use "ddp".')
+            self._shares[optimizer] = _Share(optimizer, self._module, self._world, self._owners, index)
+        owned = [(name, self._owners.get(parameter)) for name, parameter in self._module.named_parameters()]
+        self._first_owners = zlib.crc32(repr(owned).encode())
+
+    def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        share = self._shares.get(optimizer)
+        if share is None:
+            return update()
+        share.begin()
+        result = update()
+        share.end()
+        return result
+
+    def teardown(self) -> None:
+        for share in getattr(self, "_shares", {}).values():
+            share.close()
+        super().teardown()
+
+    def _layout(self) -> str:
+        return f"zero-{self._first_owners:08x}" if self._sharded else super()._layout()
+
+    def _own_shard(self) -> int | None:
+        return self._world.rank
+
+    def _keeps_state_of(self, parameter: torch.Tensor) -> bool:
+        for share in self._shares.values():
+            share.assign()
+        return self._owners.get(parameter, self._world.rank) == self._world.rank
+
+
+class _Share:
+    """One rank's part in one optimizer's updates. An optimizer passes over parameters that have no gradient."""
+
+    def __init__(
+        self, optimizer: Optimizer, module: nn.Module, world: World, owners: dict[torch.Tensor, int], first: int
+    ) -> None:
+        self._optimizer, self._module, self._world, self._owners = optimizer, module, world, owners
+        self._loads = dict.fromkeys([(first + offset) % world.size for offset in range(world.size)], 0)
+        self._parameters: list[torch.Tensor] = []
+        self._groups = self._depth = 0
+        self._hidden: dict[torch.Tensor, torch.Tensor] = {}
+        self.assign()
+        # For closures, and for a step that user code takes on the bare optimizer.
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(lambda *_: self.end()),
+        ]
+
+    def assign(self) -> None:
+        """Give owners to the groups that have none yet: the largest parameter first, to the rank with the least.
+
+        Neither freezing nor a later group moves a parameter, so a resumed run comes to the same owners.
+        """
+        for group in self._optimizer.param_groups[self._groups :]:
+            names = {id(parameter): name for name, parameter in self._module.named_parameters()}
+            for parameter in sorted(group["params"], key=lambda p: (-p.numel(), names.get(id(p), ""))):
+                owner = self._owners.setdefault(parameter, min(self._loads, key=self._loads.__getitem__))
+                self._loads[owner] += parameter.numel()
+                self._parameters.append(parameter)
+                if owner != self._world.rank:
+                    self._optimizer.state.pop(parameter, None)  # Adagrad makes its state at once.
+            self._groups += 1
+
+    def begin(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self.assign()
+            self._hide()
+
+    def end(self) -> None:
+        self._depth -= 1
+        if self._depth > 0:
+            return
+        self._show()
+        updated: dict[int, list[torch.Tensor]] = {}
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                updated.setdefault(self._owners[parameter], []).append(parameter)
+        for owner, parameters in updated.items():
+            self._world.broadcast_tensors(parameters, "updated weights", source=owner)
+
+    def _hide(self) -> None:
+        for parameter in self._parameters:
+            if parameter.grad is not None and self._owners[parameter] != self._world.rank:
+                self._hidden[parameter], parameter.grad = parameter.grad, None
+
+    def _show(self) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.popitem()
+            parameter.grad = gradient
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        self.begin()
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return None
+
+        def with_all_gradients() -> Any:
+            self._show()
+            loss = closure()
+            self._hide()
+            return loss
+
+        if len(args) > 1:
+            return (args[0], with_all_gradients, *args[2:]), kwargs
+        return args, kwargs | {"closure": with_all_gradients}
+
+    def close(self) -> None:
+        self._show()
+        for hook in self._hooks:
+            hook.remove()
