@@ -1,42 +1,73 @@
 """What a logger is asked to do."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-from structlit.storage import Location
-
-
-@dataclass(frozen=True)
-class LoggerContext:
-    """What a logger is told when a call begins."""
-
-    folder: Location
-    run_id: str
-    patience: float | None
-    state: dict[str, Any] | None
-    """The logger's `state_dict` in the checkpoint that this run resumes from. Empty on a fresh start of `fit`;
-    None for `validate` and `test`, which add to what is there."""
-    step: int
 
 
 class Logger:
-    """Receives a run's synced metrics, on rank 0 only."""
+    """Receives a run's synced metrics, on rank 0 only. Override the methods that you need.
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
+    An exception in one of the `log_*` methods or in `finalize` becomes a warning.
+    """
+
+    in_background: bool = True
+    """Whether the `log_*` methods and `finalize` run, in order, on a thread of their own."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """`metrics` includes "epoch". `step` is the number of optimizer steps taken."""
 
     def log_hyperparams(self, params: Mapping[str, Any]) -> None:
-        pass
+        """Called once as `fit` begins or resumes."""
+
+    def log_image(self, name: str, image: Any, step: int | None = None) -> None:
+        """`image` is a uint8 NumPy array of shape (height, width, 3)."""
 
     def finalize(self, status: str) -> None:
         """The call is over, with "success", "interrupted" or "failed"."""
 
     def state_dict(self) -> dict[str, Any]:
+        """What to keep in each checkpoint, such as the id of a tracked run."""
         return {}
 
-    def _open(self, context: LoggerContext) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Called on a resume, before anything is logged."""
+
+    @property
+    def experiment(self) -> Any:
+        """The tracker's own object. Where there is none, a stand-in on which every call does nothing."""
+        return Nothing()
+
+    @property
+    def log_dir(self) -> str | None:
+        """The folder that it writes to, if it has one."""
+        return None
+
+
+class Nothing:
+    """Takes any call, attribute or item, so that code for rank 0's tracker runs unchanged on the other ranks."""
+
+    def __getattr__(self, name: str) -> "Nothing":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Nothing":
+        return self
+
+    def __getitem__(self, key: Any) -> "Nothing":
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
         pass
 
-    def _flush(self) -> None:
-        """Make durable what has been logged. The checkpoint thread calls it before each commit."""
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __enter__(self) -> "Nothing":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        pass
+
+    def __bool__(self) -> bool:
+        return False

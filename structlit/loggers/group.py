@@ -1,56 +1,107 @@
 """All the loggers of a call, as one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from structlit.errors import ConfigurationError, suggest
-from structlit.loggers.base import Logger, LoggerContext
-from structlit.loggers.jsonl import JSONLinesLogger
+from structlit.loggers import CSVLogger, JSONLinesLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from structlit.loggers.base import Logger
+from structlit.loggers.builtin import BuiltIn, InFolder, LoggerContext
+from structlit.loggers.courier import Courier
+from structlit.loggers.images import as_picture
+from structlit.loggers.values import plain
 
-_BY_NAME: dict[str, type[Logger]] = {"jsonl": JSONLinesLogger}
+_BY_NAME: dict[str, Callable[[], Logger]] = {
+    "jsonl": JSONLinesLogger,
+    "csv": CSVLogger,
+    "tensorboard": TensorBoardLogger,
+    "wandb": WandbLogger,
+    "mlflow": MLFlowLogger,
+}
 
 
 def make_loggers(choice: Any) -> list[Logger]:
     """The loggers that `Engine(logger=...)` asks for. Unless it is False, they include `metrics.jsonl`, last."""
     if choice is False:
         return []
-    loggers = []
-    for item in choice if isinstance(choice, list | tuple) else [] if choice in (None, True) else [choice]:
+    loggers: list[Logger] = []
+    for item in choice if isinstance(choice, list | tuple) else [] if choice is None or choice is True else [choice]:
         if isinstance(item, str):
             if item not in _BY_NAME:
                 raise ConfigurationError(f"logger={item!r} is not known. {suggest(item, _BY_NAME)}")
             item = _BY_NAME[item]()
         if not isinstance(item, Logger):
-            raise ConfigurationError(f"logger={item!r}, but it must be a name, a structlit Logger, a list, or False.")
+            kind = item if isinstance(item, type) else type(item)
+            raise ConfigurationError(
+                f"logger holds {'the class' if kind is item else 'a'} {kind.__module__}.{kind.__name__}, but it takes "
+                "a name, an instance of a class in structlit.loggers, a list of these, or False."
+            )
+        if any(_target(item) == _target(other) for other in loggers):
+            raise ConfigurationError(f"logger holds two {type(item).__name__}s that write to one place. Drop one.")
         loggers.append(item)
-    return loggers if any(isinstance(each, JSONLinesLogger) for each in loggers) else [*loggers, JSONLinesLogger()]
+    in_run_folder = any(isinstance(each, JSONLinesLogger) and each.save_dir is None for each in loggers)
+    return loggers if in_run_folder else [*loggers, JSONLinesLogger()]
+
+
+def _target(logger: Logger) -> object:
+    return (type(logger), logger.save_dir, logger.name, logger.version) if isinstance(logger, InFolder) else id(logger)
 
 
 class LoggerGroup:
-    """On every rank but 0, it does nothing."""
+    """On every rank but 0, it logs nothing."""
 
     def __init__(self, loggers: list[Logger], rank: int) -> None:
         self.loggers = loggers
+        self.hparams: dict[str, Any] = {}
+        self.on_open: Callable[[], None] = lambda: None
+        """Called once the call has passed its checks and read its checkpoint, and so may change the run folder."""
         names = [type(logger).__name__ for logger in loggers]
         keys = [f"{name}#{names[:index].count(name)}" for index, name in enumerate(names)]
         self._mine = dict(zip(keys, loggers, strict=True)) if rank == 0 else {}
-        self._opened: list[Logger] = []
+        self._built_in = [logger for logger in loggers if isinstance(logger, BuiltIn)]
+        self._opened: list[BuiltIn] = []
+        self._custom: list[tuple[Logger, Courier]] = []
 
-    def open(self, context: LoggerContext) -> None:
-        """`context.state` is this group's `state_dict`."""
+    def attach(self, context: LoggerContext) -> None:
+        for logger in self._built_in:
+            logger._attach(context)
+
+    def open(self, state: dict[str, Any] | None) -> None:
+        """`state` is this group's `state_dict` in the checkpoint: empty to start afresh, None to append."""
+        self.on_open()
         for key, logger in self._mine.items():
-            logger._open(context if context.state is None else replace(context, state=context.state.get(key, {})))
-            self._opened.append(logger)
+            own = None if state is None else state.get(key, {})
+            if own:
+                logger.load_state_dict(own)
+            if isinstance(logger, BuiltIn):
+                logger._open(own)
+                self._opened.append(logger)
+            else:
+                self._custom.append((logger, Courier(type(logger).__name__, logger.in_background)))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         for logger in self._opened:
             logger.log_metrics(metrics, step)
+        for custom, courier in self._custom:
+            courier.send(custom.log_metrics, dict(metrics), step)
 
     def log_hyperparams(self, params: Mapping[str, Any]) -> None:
+        self.hparams = plain(params)
         for logger in self._opened:
             logger.log_hyperparams(params)
+        for custom, courier in self._custom:
+            courier.send(custom.log_hyperparams, dict(params))
+
+    def log_image(self, name: str, image: Any, step: int) -> None:
+        if not self._mine:
+            return
+        picture = as_picture(name, image)
+        for logger in self._built_in:
+            # Channels first, which is how an image only 3 pixels high will be read.
+            logger.log_image(name, picture.transpose(2, 0, 1), step)
+        for custom, courier in self._custom:
+            courier.send(custom.log_image, name, picture, step, size=picture.nbytes)
 
     def flush(self) -> None:
         for logger in self._opened:
@@ -60,7 +111,12 @@ class LoggerGroup:
         return {key: logger.state_dict() for key, logger in self._mine.items()}
 
     def finalize(self, status: str) -> None:
-        opened, self._opened = self._opened, []
+        custom, self._custom, self._opened = self._custom, [], []
         with ExitStack() as stack:
-            for logger in reversed(opened):
-                stack.callback(logger.finalize, status)
+            for logger, courier in custom:
+                courier.post(logger.finalize, status)
+                stack.callback(courier.close, status)
+            # Last in, first out: metrics.jsonl is safe before any tracker is waited for.
+            for built_in in self._built_in:
+                stack.callback(built_in._close, status)
+                stack.callback(built_in.finalize, status)

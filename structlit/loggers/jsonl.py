@@ -1,41 +1,91 @@
-"""`metrics.jsonl`."""
+"""`metrics.jsonl`, and the hyperparameters and images beside it."""
 
+import hashlib
+import io
 import json
-from collections.abc import Mapping
+import re
 from typing import Any
 
 from structlit.checkpoint.manifest import json_number
-from structlit.loggers.base import Logger, LoggerContext
-from structlit.storage import Appender
+from structlit.loggers.builtin import InFolder, LoggerContext
+from structlit.loggers.courier import Courier
+from structlit.storage import Appender, Location, retrying
 
 METRICS = "metrics.jsonl"
 
 
-class JSONLinesLogger(Logger):
-    """Writes one JSON object a line to `metrics.jsonl` in the run folder.
-
-    A resumed run cuts the file back to its length at the checkpoint, so no step is missing or doubled.
-    """
+class FileLogger(InFolder):
+    """A logger of ours that keeps one growing file, with `hparams.json` beside it."""
 
     _file: Appender | None = None
+    _LIVE: tuple[str, ...] = (*InFolder._LIVE, "_file")
 
-    def _open(self, context: LoggerContext) -> None:
-        keep = None if context.state is None else context.state.get("size", 0)
-        self._file = Appender(context.folder / METRICS, context.patience, keep)
+    def _from_the_start(self, state: dict[str, Any] | None) -> bool:
+        """Whether to drop what is there. A folder with a chosen version may hold another run's rows."""
+        return state == {} and self.version is None and not (self._context and self._context.never_trained)
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        if self._file is not None:
-            row = {"step": step} | {name: json_number(value) for name, value in metrics.items()}
-            self._file.append(json.dumps(row) + "\n")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"size": self._file.size} if self._file else {}
+    def _write_hparams(self, params: dict[str, Any]) -> None:
+        if self._context and (folder := self._folder(self._context)):
+            file, text = folder / "hparams.json", json.dumps(params, indent=1) + "\n"
+            retrying(lambda: file.replace(text.encode()), "write", file, self._context.patience)
 
     def _flush(self) -> None:
         if file := self._file:
             file.flush()
 
-    def finalize(self, status: str) -> None:
+    def _end(self, status: str) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close(wait=status != "failed")
+
+
+class JSONLinesLogger(FileLogger):
+    """Writes one JSON object a line to `metrics.jsonl`, and images as PNG files under `images/`.
+
+    A resumed run cuts the file back to its length at the checkpoint, so no step is missing or doubled.
+    """
+
+    _courier: Courier | None = None
+    _LIVE = (*FileLogger._LIVE, "_courier")
+
+    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
+        if folder := self._folder(context):
+            keep = 0 if self._from_the_start(state) else (state or {}).get("size")
+            self._file = Appender(folder / METRICS, context.patience, keep)
+            self._courier = Courier("Writing images to the run folder")
+
+    def _write_metrics(self, metrics: dict[str, float], step: int) -> None:
+        if self._file is not None:
+            row = {"step": step} | {name: json_number(value) for name, value in metrics.items() if name != "step"}
+            self._file.append(json.dumps(row, ensure_ascii=False) + "\n")
+
+    def _write_image(self, name: str, picture: Any, step: int) -> None:
+        if self._courier and self._context and (folder := self._folder(self._context)):
+            file = folder / "images" / image_file(name, step)
+            self._courier.send(_store_png, file, picture, self._context.patience, size=picture.nbytes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"size": self._file.size} if self._file else {}
+
+    def _end(self, status: str) -> None:
+        courier, self._courier = self._courier, None
+        try:
+            super()._end(status)
+        finally:
+            if courier is not None:
+                courier.close(status)
+
+
+def image_file(name: str, step: int) -> str:
+    """A file name of its own for each name, whatever that holds."""
+    safe = re.sub(r"[^\w-]", "_", name)[:50]
+    mark = "" if safe == name else "-" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return f"{safe}{mark}-step{step:08d}.png"
+
+
+def _store_png(file: Location, picture: Any, patience: float | None) -> None:
+    from PIL import Image
+
+    data = io.BytesIO()
+    Image.fromarray(picture).save(data, "PNG")
+    retrying(lambda: file.replace(data.getvalue()), "write", file, patience)

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from structlit import rng
+from structlit.compiling import compiled
 from structlit.data.feed import FeedContext
 from structlit.data.transfer import cast, to_device
 from structlit.errors import warn
-from structlit.loggers.base import LoggerContext
+from structlit.loops.records import open_loggers as open_loggers
+from structlit.loops.records import recording
 from structlit.metrics.objects import safe_syncing
-from structlit.run import folder, resume
+from structlit.run import folder, restart
 from structlit.run.hooks import Hook, call, defines
 from structlit.run.resume import Candidates, CkptPath
 from structlit.run.run import Run
@@ -40,6 +42,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
     _seed(run)
     with ExitStack() as stack:
         stack.enter_context(_attached(run))
+        stack.enter_context(recording(run, start.survey))
         stack.enter_context(_determinism(run.settings.deterministic))
         stack.enter_context(
             finishing(run, lambda: (run.strategy.teardown, run.checkpoints.release, partial(_close, run)))
@@ -59,6 +62,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
             stack.enter_context(safe_syncing(run.module))
         if run.batchnorm is not None:
             stack.enter_context(run.batchnorm.applied(run.module))
+        stack.enter_context(compiled(run.module, run.settings.compile))
         run.prepare_batch = _batch_preparation(run)
         yield start
 
@@ -71,7 +75,7 @@ def _open_folder(run: Run, ckpt_path: CkptPath) -> Start:
 
     def look() -> tuple[Start, int, folder.RunFolder | None]:
         survey = None if location is None else folder.survey(location, elsewhere)
-        start = Start(resume.find_candidates(run, ckpt_path, location, survey), survey)
+        start = Start(restart.find_candidates(run, ckpt_path, location, survey), survey)
         seed = torch.initial_seed() if settings.seed is None else settings.seed
         if start.candidates.options:
             stored = start.candidates.options[0][1].seed
@@ -119,13 +123,13 @@ def _data_hooks(run: Run, name: str) -> Hook:
 
 def loader_of(run: Run, given: Any, kind: str) -> Any:
     """The "train", "val", "test" or "predict" loader: as given, or else the data module's or the module's."""
-    if given is not None:
-        return given
-    for owner in (run.datamodule, run.module):
-        if owner is not None and defines(owner, f"{kind}_dataloader"):
-            with run.world.long_task(), rng.forked(seed=rng.derive(run.seed, "loader")):
-                return getattr(owner, f"{kind}_dataloader")()
-    return None
+    owners = [owner for owner in (run.datamodule, run.module) if owner is not None]
+    owner = next((owner for owner in owners if defines(owner, f"{kind}_dataloader")), None)
+    if given is None and owner is not None:
+        with run.world.long_task(), rng.forked(seed=rng.derive(run.seed, "loader")):
+            given = getattr(owner, f"{kind}_dataloader")()
+    run.display.loaders[kind] = given
+    return given
 
 
 def feed_context(run: Run, kind: str) -> FeedContext:
@@ -171,20 +175,9 @@ def _batch_preparation(run: Run) -> Callable[[Any, int], Any] | None:
     return prepare
 
 
-def open_loggers(run: Run, state: dict[str, Any] | None) -> None:
-    if run.folder is not None:
-        with run.world.long_task():
-            run.logs.open(
-                LoggerContext(run.folder.location, run.folder.run_id, run.settings.timeout, state, run.progress.step)
-            )
-
-
 def _close(run: Run) -> None:
     for feed in ([run.feed] if hasattr(run, "feed") else []) + [feed for _, feed in run.val_feeds]:
         feed.close()
-    run.display.close()
-    with run.world.long_task():
-        run.logs.finalize("failed" if run.failure else "interrupted" if run.votes.signal else "success")
 
 
 @contextmanager

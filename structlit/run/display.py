@@ -1,91 +1,200 @@
-"""Progress on rank 0: a bar on a terminal, plain lines anywhere else."""
+"""Progress on rank 0: a bar on a terminal or in a notebook, plain lines anywhere else."""
 
 import math
+import os
 import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from structlit.run import overview
+from structlit.run.ranklog import RankLog, uncaptured
+from structlit.run.text import clock, figure, printable, table
+from structlit.run.usage import Usage
+
 if TYPE_CHECKING:
     from structlit.run.run import Run
 
-_BAR_EVERY = 0.1
-_LINE_EVERY = 10.0
+_BAR_EVERY, _NOTEBOOK_EVERY = 0.1, 0.5
+_NOTEBOOK_COLUMNS, _BAR_COLUMNS = 120, 10
+_LINE_EVERY, _EPOCH_LINE_EVERY = (10.0, 60.0), (1.0, 30.0)
+"""The least and the most seconds between lines. In between, the gap is a tenth of the time trained."""
 
 
 class Display:
-    """It shows only values that have been synced already, so it never reads from the device."""
+    """It shows only values that have been synced already, so it never reads from the device.
+
+    Whatever it shows, or would show if it were enabled, also goes to the rank's log, with lines for the bar.
+    """
 
     def __init__(self, run: "Run") -> None:
         self._run = run
+        self.log = RankLog()
+        self.loaders: dict[str, Any] = {}
+        """The user's loaders by kind, to describe."""
         self._enabled = run.settings.enable_progress_bar and run.world.rank == 0
         self._bar: Any = None
-        self._next = math.inf
+        self._training = False
+        self._next = 0.0
+        self._began = self._last_line = time.perf_counter()
+        self._line_step: int | None = None
+        self._steady: tuple[float, int] | None = None
+        """The time and step that speed is measured from: after the first step, which may include compiling."""
 
     def start_training(self) -> None:
-        if not self._enabled:
-            return
         run = self._run
-        self._began, self._first_step = time.perf_counter(), run.progress.step
-        if sys.stderr.isatty():
-            from tqdm import tqdm
-
-            total = None if run.planned_steps == math.inf else int(run.planned_steps)
-            self._bar = tqdm(total=total, initial=run.progress.step, unit="step", dynamic_ncols=True, mininterval=0)
-        self._next = self._began + (0 if self._bar is not None else _LINE_EVERY)
+        self.close()
+        if run.world.rank == 0:
+            self.note(overview.overview(run, self.loaders))
+        self._training, self._next = True, 0.0
+        self._began = self._last_line = time.perf_counter()
+        self._first_step = run.progress.step
+        self._draw()
 
     def step(self) -> None:
         if time.perf_counter() >= self._next:
             self._show()
 
+    def batch(self, kind: str, done: int, total: int | None) -> None:
+        """A batch of validation, test or prediction is done."""
+        if time.perf_counter() >= self._next:
+            self._show((kind, done, total))
+
     def end_epoch(self) -> None:
-        if self._next != math.inf:
-            self._show()
+        if self._line_step is None or time.perf_counter() >= self._last_line + self._gap(_EPOCH_LINE_EVERY):
+            self._write_line()
+        self.step()
 
-    def _show(self) -> None:
-        run, now = self._run, time.perf_counter()
-        epoch, values = f"epoch {run.last_epoch}", self._values()
-        self._next = now + (_LINE_EVERY if self._bar is None else _BAR_EVERY)
-        if self._bar is not None:
-            self._bar.set_description_str(epoch, refresh=False)
-            self._bar.set_postfix_str(values, refresh=False)
-            self._bar.update(run.progress.step - self._bar.n)
-            return
-        step, total = run.progress.step, run.planned_steps
-        speed = (step - self._first_step) / (now - self._began)
-        parts = [epoch, f"step {step}" + ("" if total == math.inf else f"/{total}"), values, f"{speed:.3g} steps/s"]
-        if total != math.inf and speed:
-            parts.append(f"{clock(max(total - step, 0) / speed)} left")
-        print("  ".join(filter(None, parts)), file=sys.stderr, flush=True)
+    def _gap(self, bounds: tuple[float, float]) -> float:
+        return min(max((self._last_line - self._began) / 10, bounds[0]), bounds[1])
 
-    def _values(self) -> str:
-        run = self._run
-        values: dict[str, Any] = {} if run.board.loss is None else {"loss": run.board.loss}
-        rate = run.optimizers[0].param_groups[0].get("lr")
-        values |= {"lr": rate} if isinstance(rate, int | float) else {}
-        return "  ".join(f"{name} {value:.4g}" for name, value in (values | run.board.bar).items())
+    def _show(self, batch: tuple[str, int, int | None] | None = None) -> None:
+        now, step = time.perf_counter(), self._run.progress.step
+        if self._training and self._steady is None and step > self._first_step:
+            self._steady = (now, step)
+        if now >= self._last_line + self._gap(_LINE_EVERY):
+            self._write_line(batch)
+        self._next = self._last_line + self._gap(_LINE_EVERY)
+        if every := self._draw(batch):
+            self._next = now + every
+        if self._training and self._steady is None:
+            self._next = now
+
+    def _write_line(self, batch: tuple[str, int, int | None] | None = None) -> None:
+        self._last_line = time.perf_counter()
+        head, tail, _ = self._status(batch)
+        line = "  ".join(head + tail)
+        if self._training and batch is None:
+            self._line_step = self._run.progress.step
+        self.note(line) if self._bar is None else self.log.write(line)
+
+    def _draw(self, batch: tuple[str, int, int | None] | None = None) -> float | None:
+        """Draw the bar where one can be drawn, and return the seconds until it is next due."""
+        stream = uncaptured(sys.stderr)
+        notebook = type(stream).__module__.startswith("ipykernel")
+        if not (self._enabled and stream and (notebook or stream.isatty())):
+            return None
+        head, tail, fraction = self._status(batch)
+        columns = _NOTEBOOK_COLUMNS if notebook else _columns(stream)
+        while tail and len("  ".join(head + tail)) > columns:
+            tail.pop()
+        left, right = ("  ".join(parts).replace("{", "{{").replace("}", "}}") for parts in (head, tail))
+        # The figures matter more than the picture, so that is what a narrow terminal goes without.
+        fits = fraction is not None and len("  ".join(head + tail)) + _BAR_COLUMNS + 2 <= columns
+        layout = f"{left} |{{bar:{_BAR_COLUMNS}}}| {right}" if fits else f"{left}  {right}"
+        if self._bar is None:
+            from tqdm import tqdm
+
+            # A notebook shows standard error in red.
+            file = uncaptured(sys.stdout) if notebook else stream
+            self._bar = tqdm(total=1, file=file, bar_format=" ", leave=self._training, position=0, miniters=1)
+        self._bar.bar_format, self._bar.ncols, self._bar.n = layout, columns, min(fraction or 0, 1)
+        self._bar.refresh()
+        return _NOTEBOOK_EVERY if notebook else _BAR_EVERY
+
+    def _status(self, batch: tuple[str, int, int | None] | None) -> tuple[list[str], list[str], float | None]:
+        """What stands before the bar and after it, most important first, and how much of the bar is filled."""
+        run, step = self._run, self._run.progress.step
+        busy = [] if batch is None else [f"{batch[0]} {batch[1]}" + (f"/{batch[2]}" if batch[2] else "")]
+        if not self._training:
+            return busy, [], batch[1] / batch[2] if batch and batch[2] and not run.sanity_checking else None
+        total, guess = self.planned_steps(), ""
+        if run.steps_per_epoch is None and (expected := self._expected_steps()) and expected < (total or math.inf):
+            total, guess = expected, "~" * (run.stop_reason != "max_epochs")
+        head = [f"epoch {run.last_epoch}", f"step {step}" + (f"/{guess}{total}" if total else "")]
+        values = {} if run.board.loss is None else {"loss": run.board.loss}
+        if rates := overview.rates(run.optimizers[0]):
+            values["lr"] = rates[0]
+        ours = len(values)
+        shown = [f"{printable(name)} {value:.4g}" for name, value in (values | run.board.bar).items()]
+        return head, [*busy, *shown[:ours], *self._pace(total), *shown[ours:]], step / total if total else None
+
+    def planned_steps(self) -> int | None:
+        """Counted from where the run stands, since earlier epochs may have had another batch size or world size."""
+        run, progress = self._run, self._run.progress
+        limits = [run.max_steps] if run.max_steps != -1 else []
+        if hasattr(run, "feed") and run.steps_per_epoch and run.max_epochs is not None and run.max_epochs != -1:
+            limits.append(
+                progress.step - progress.epoch_steps + (run.max_epochs - progress.epoch) * run.steps_per_epoch
+            )
+        return max(min(limits), progress.step) if limits else None
+
+    def _expected_steps(self) -> int | None:
+        """For a stream without a length, from the epochs that it has had."""
+        progress, epochs = self._run.progress, self._run.max_epochs
+        if not progress.epoch or epochs is None or epochs == -1:
+            return None
+        return max(round((progress.step - progress.epoch_steps) / progress.epoch * epochs), progress.step)
+
+    def _pace(self, total: int | None) -> list[str]:
+        now, step = time.perf_counter(), self._run.progress.step
+        since, first = self._steady if self._steady and step > self._steady[1] else (self._began, self._first_step)
+        if step == first or now == since:
+            return []
+        speed = (step - first) / (now - since)
+        left = min(math.inf if total is None else (total - step) / speed, self._run.votes.deadline - now)
+        pace = [f"{figure(speed)} steps/s" if speed >= 1 else f"{figure(1 / speed)} s/step"]
+        return pace if left == math.inf or self._run.stop_reason else [*pace, f"{clock(max(left, 0))} left"]
 
     def results(self, metrics: dict[str, float]) -> None:
-        for name, value in metrics.items():
-            self.note(f"{name}  {value:.6g}")
+        self.close()
+        rows = [(f"{self._run.stage} metric", "value"), *((name, f"{value:.6g}") for name, value in metrics.items())]
+        if self._run.world.rank == 0:
+            self.note(
+                table(rows, "<>") if metrics else f"{self._run.stage} logged no metric. Call self.log in its step."
+            )
+
+    def summary(self, usage: Usage) -> None:
+        if self._run.world.rank == 0:
+            self.note(overview.summary(self._run, usage, self.loaders.get("train")))
 
     def note(self, text: str) -> None:
-        if self._enabled:
-            self.print(text, file=sys.stderr)
+        self.log.write(text)
+        if self._enabled and (stream := uncaptured(sys.stderr)):
+            notebook = type(stream).__module__.startswith("ipykernel")
+            self.print(text, file=uncaptured(sys.stdout) if notebook else stream, flush=True)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self._bar is not None:
-            with self._bar.external_write_mode():
-                print(*args, **kwargs)
+            self._bar.clear()
+            print(*args, **kwargs | {"flush": True})
+            self._bar.refresh()
         elif self._run.world.rank == 0:
             print(*args, **kwargs)
 
     def close(self) -> None:
+        step = self._run.progress.step
+        if self._training and step not in (self._line_step, self._first_step):
+            self._write_line()
         if self._bar is not None:
-            self._show()
+            self._draw()
             self._bar.close()
-        self._bar, self._next = None, math.inf
+        self._bar, self._training, self._next = None, False, math.inf
 
 
-def clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+def _columns(stream: Any) -> int:
+    try:
+        columns = os.get_terminal_size(stream.fileno()).columns
+    except OSError:
+        columns = 0  # The consoles of some editors say that they are terminals, and have no size.
+    # One less, because some terminals wrap once the last column is written.
+    return (columns or 80) - 1

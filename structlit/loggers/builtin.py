@@ -1,0 +1,143 @@
+"""What the built-in loggers share: their life within a call, and methods that are safe on any rank at any time."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from structlit.errors import ConfigurationError, warn
+from structlit.loggers.base import Logger
+from structlit.loggers.images import as_picture
+from structlit.loggers.values import as_numbers, plain
+from structlit.storage import Location
+
+
+@dataclass(frozen=True)
+class LoggerContext:
+    """What a logger is told, on every rank, when a call begins."""
+
+    folder: Location | None
+    """The run folder, unless the call has none that it may write to."""
+    never_trained: bool
+    """Whether no `fit` has used the run folder before, so that any rows there are from evaluations."""
+    run_id: str
+    """The same in every call on one run folder, so that it can name a tracked run."""
+    run_name: str
+    rank: int
+    patience: float | None
+    storage_options: dict[str, Any] | None
+    step: Callable[[], int]
+
+
+class BuiltIn(Logger):
+    """A call attaches it on every rank, then opens and closes it on rank 0.
+
+    It is opened only once the checkpoint has been read. What `setup` logs before that is held back.
+    """
+
+    _context: LoggerContext | None = None
+    _held: list[Callable[[], None]] | None = None
+    _hparams: Mapping[str, Any] = {}
+    _last_dir: str | None = None
+    _LIVE: tuple[str, ...] = ("_context", "_held")
+    """The attributes that hold open files or threads, and so are no part of a copy."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if context := self._writing("log_metrics"):
+            row, at = as_numbers(metrics), context.step() if step is None else int(step)
+            self._when_open(lambda: self._write_metrics(row, at))
+
+    def log_image(self, name: str, image: Any, step: int | None = None) -> None:
+        if context := self._writing("log_image"):
+            picture, at = as_picture(name, image), context.step() if step is None else int(step)
+            self._when_open(lambda: self._write_image(name, picture, at))
+
+    def log_hyperparams(self, params: Any) -> None:
+        """Takes a dict or a namespace. Before a call, they are kept until it begins."""
+        if not isinstance(values := plain(params), dict):
+            raise ConfigurationError(f"log_hyperparams got a {type(params).__name__}. Pass a dict or a namespace.")
+        self._hparams = {**self._hparams, **values}
+        if self._hparams and self._context is not None and self._context.rank == 0:
+            merged = dict(self._hparams)
+            self._when_open(lambda: self._write_hparams(merged))
+
+    @property
+    def log_dir(self) -> str | None:
+        folder = self._context and self._folder(self._context)
+        return str(folder) if folder else self._last_dir
+
+    def _writing(self, what: str) -> LoggerContext | None:
+        if self._context is None:
+            warn(
+                f"{type(self).__name__}.{what} does nothing outside fit, validate, test and predict. "
+                "Use it in a hook, such as on_fit_start or on_fit_end."
+            )
+        return self._context if self._context and self._context.rank == 0 else None
+
+    def _when_open(self, write: Callable[[], None]) -> None:
+        write() if self._held is None else self._held.append(write)
+
+    def _attach(self, context: LoggerContext) -> None:
+        self._context, self._held = context, []
+
+    def _open(self, state: dict[str, Any] | None) -> None:
+        """`state` is from the checkpoint: empty to start afresh, None to add to whatever is there."""
+        assert self._context is not None
+        self._begin(self._context, state)
+        held, self._held = self._held, None
+        for write in held or ():
+            write()
+
+    def _close(self, status: str) -> None:
+        try:
+            self._end(status)
+        finally:
+            self._last_dir, self._context, self._held = self.log_dir, None, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._LIVE}
+
+    def _folder(self, context: LoggerContext) -> Location | None:
+        return None
+
+    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None: ...
+    def _write_metrics(self, metrics: dict[str, float], step: int) -> None: ...
+    def _write_hparams(self, params: dict[str, Any]) -> None: ...
+    def _write_image(self, name: str, picture: Any, step: int) -> None: ...
+    def _flush(self) -> None:
+        """Make durable what has been logged. The checkpoint thread calls it before each commit."""
+
+    def _end(self, status: str) -> None:
+        """Called on every rank, opened or not."""
+
+
+class InFolder(BuiltIn):
+    """A logger that writes to the run folder, or else to `save_dir/name/version`."""
+
+    def __init__(
+        self, save_dir: str | os.PathLike[str] | None = None, name: str | None = None, version: int | str | None = None
+    ) -> None:
+        if save_dir is not None and (not isinstance(save_dir, str | os.PathLike) or save_dir == ""):
+            raise ConfigurationError(f"save_dir={save_dir!r}, but it must be a path or an fsspec URL.")
+        if save_dir is None and (name or version is not None):
+            raise ConfigurationError(
+                f"{type(self).__name__} has a name or version, which are folders under save_dir, but no save_dir. "
+                "Set it, or leave all three out to write to the run folder."
+            )
+        self.save_dir, self.name, self.version = save_dir, name, version
+
+    def _folder(self, context: LoggerContext) -> Location | None:
+        if self.save_dir is None:
+            return context.folder
+        folder = Location.of(self.save_dir, context.storage_options)
+        version = f"version_{self.version}" if isinstance(self.version, int) else self.version
+        # Not a count of the folders there, which a resumed run or another rank would get wrong.
+        return (folder / self.name if self.name else folder) / (context.run_name if version is None else version or ".")
+
+
+def require(who: object, library: str, extra: str) -> None:
+    if importlib.util.find_spec(library) is None:
+        raise ConfigurationError(
+            f'{type(who).__name__} needs {library}, which is not installed. Install structlit\'s "{extra}" extra.'
+        )

@@ -1,0 +1,60 @@
+"""`metrics.csv`."""
+
+import csv
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from structlit.loggers.builtin import LoggerContext
+from structlit.loggers.jsonl import FileLogger
+from structlit.storage import Appender, read_appended, retrying
+
+
+class CSVLogger(FileLogger):
+    """Writes `metrics.csv`, with a column for each name. A name not seen before makes it rewrite the file."""
+
+    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
+        if self._folder(context):
+            # Rows and not bytes, because a column that came after the checkpoint has made every line longer.
+            self._rewrite(keep=0 if self._from_the_start(state) else (state or {}).get("rows"))
+
+    def _rewrite(self, keep: int | None = None, new: Iterable[str] = ()) -> None:
+        context = self._context
+        folder = context and self._folder(context)
+        assert context is not None and folder is not None
+        file = folder / "metrics.csv"
+        if self._file is not None:
+            self._file.close()
+        # Opening it joins any parts that a killed run has left, and drops a half-written line.
+        Appender(file, context.patience).close()
+        text = retrying(lambda: read_appended(file), "read", file, context.patience).decode("utf-8-sig")
+        header, *rows = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
+        rows = rows[:keep]
+        self._columns = dict.fromkeys(["step", "epoch"] if not rows else header) | dict.fromkeys(new)
+        lines = [self._columns, *(row + [""] * (len(self._columns) - len(row)) for row in rows)]
+        data = _as_text(lines).encode(errors="backslashreplace")
+        retrying(lambda: file.replace(data), "write", file, context.patience)
+        self._file, self._rows = Appender(file, context.patience), len(rows)
+
+    def _write_metrics(self, metrics: dict[str, float], step: int) -> None:
+        if self._file is None:
+            return
+        row = {_as_heading(name): value for name, value in metrics.items()} | {"step": step}
+        if not row.keys() <= self._columns.keys():
+            self._rewrite(new=row)
+        self._file.append(_as_text([[row.get(name, "") for name in self._columns]]))
+        self._rows += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._rows} if self._file else {}
+
+
+def _as_heading(name: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula; after an apostrophe it is text."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@", "'")) or name.startswith(("\t", "\r")) else name
+
+
+def _as_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()

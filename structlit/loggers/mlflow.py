@@ -1,0 +1,116 @@
+"""MLflow."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from structlit.loggers.builtin import LoggerContext, require
+from structlit.loggers.jsonl import image_file
+from structlit.loggers.tracker import Connection, Row, Tracker
+from structlit.loggers.values import flattened
+
+_ID_TAG = "structlit.run_id"
+_STATUSES = {"success": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_LONGEST_NAME, _LONGEST_VALUE = 200, 6000
+
+
+class MLFlowLogger(Tracker):
+    """Logs to the MLflow run that is tagged with the run folder's id, so a resumed run continues it.
+
+    `experiment` is the `MlflowClient`, and `run_id` is the id that its methods ask for.
+    """
+
+    def __init__(
+        self,
+        experiment_name: str = "structlit",
+        run_name: str | None = None,
+        tracking_uri: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        *,
+        artifact_location: str | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        require(self, "mlflow", "mlflow")
+        self.name, self._run_name, self._tracking_uri = experiment_name, run_name, tracking_uri
+        self._tags = {name: str(value) for name, value in (tags or {}).items()}
+        self._artifact_location, self._chosen_id = artifact_location, run_id
+        self._last_id = run_id
+
+    @property
+    def run_id(self) -> str | None:
+        """None on other ranks than 0, and before the first call."""
+        if self._context is not None and self._context.rank == 0:
+            self._linked()
+        return self._last_id
+
+    def _connect(self, context: LoggerContext) -> Connection:
+        from mlflow import MlflowClient
+
+        client = MlflowClient(self._tracking_uri)
+        run = client.get_run(self._chosen_id) if self._chosen_id else self._find_or_start(client, context)
+        client.update_run(run.info.run_id, status="RUNNING")
+        self._last_id = run.info.run_id
+        return _Run(client, run)
+
+    def _find_or_start(self, client: Any, context: LoggerContext) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        experiment = client.get_experiment_by_name(self.name)
+        if experiment is None:
+            try:
+                client.create_experiment(self.name, self._artifact_location)
+            except MlflowException as error:
+                # Another job of the same sweep may have been first.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            experiment = client.get_experiment_by_name(self.name)
+        found = client.search_runs([experiment.experiment_id], f"tags.`{_ID_TAG}` = '{context.run_id}'", max_results=1)
+        if found:
+            return found[0]
+        tags = self._tags | {_ID_TAG: context.run_id}
+        return client.create_run(experiment.experiment_id, tags=tags, run_name=self._run_name or context.run_name)
+
+
+class _Run(Connection):
+    def __init__(self, client: Any, run: Any) -> None:
+        self.experiment, self._id = client, run.info.run_id
+        self._params = dict(run.data.params)
+        self._keys: dict[str, str] = {}
+
+    def _key(self, name: str) -> str:
+        """The name if MLflow takes it. Otherwise one like it, with a tag that holds the real one."""
+        if name not in self._keys:
+            parts = re.sub(r"[^\w/. :-]", "_", name)[:_LONGEST_NAME].split("/")
+            key = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
+            if key != name:
+                key += "_" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
+                self.experiment.set_tag(self._id, f"structlit.name.{key}", name)
+            self._keys[name] = key
+        return self._keys[name]
+
+    def write_rows(self, rows: list[Row]) -> None:
+        from mlflow.entities import Metric
+
+        points = [
+            Metric(self._key(name), value, int(when * 1000), step)
+            for metrics, step, when in rows
+            for name, value in metrics.items()
+        ]
+        self.experiment.log_batch(self._id, metrics=points, synchronous=True)
+
+    def write_hparams(self, params: dict[str, Any]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        values = {self._key(name): str(value)[:_LONGEST_VALUE] for name, value in flattened(params).items()}
+        new = [Param(key, value) for key, value in values.items() if key not in self._params]
+        # MLflow refuses to change a parameter, as a resume with a new learning rate would.
+        changed = [RunTag(f"structlit.changed.{k}", v) for k, v in values.items() if self._params.get(k, v) != v]
+        self.experiment.log_batch(self._id, params=new, tags=changed, synchronous=True)
+        self._params = values | self._params
+
+    def write_image(self, name: str, picture: Any, step: int) -> None:
+        self.experiment.log_image(self._id, picture, f"images/{image_file(name, step)}")
+
+    def close(self, status: str) -> None:
+        self.experiment.set_terminated(self._id, _STATUSES[status])

@@ -1,0 +1,136 @@
+"""TensorBoard's event files, local or remote."""
+
+import os
+import shutil
+import struct
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from structlit.errors import ConfigurationError
+from structlit.loggers.builtin import InFolder, LoggerContext, require
+from structlit.loggers.tracker import Connection, Row, Tracker
+from structlit.loggers.values import flattened
+from structlit.storage import Location, retrying
+
+_UPLOAD_EVERY = 60.0
+_FLUSH_WAIT = 10.0
+_CLOSING_PATIENCE = 30.0
+
+
+class TensorBoardLogger(Tracker, InFolder):
+    """Writes event files to `tensorboard/` in the run folder. `experiment` is torch's `SummaryWriter`."""
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        version: int | str | None = None,
+        *,
+        default_hp_metric: bool = False,
+    ) -> None:
+        require(self, "tensorboard", "tensorboard")
+        if default_hp_metric:
+            raise ConfigurationError(
+                "default_hp_metric=True is not needed: the HParams tab shows every metric. Drop it."
+            )
+        super().__init__(save_dir, name, version)
+
+    def _folder(self, context: LoggerContext) -> Location | None:
+        folder = super()._folder(context)
+        return folder / "tensorboard" if folder and self.save_dir is None else folder
+
+    def _writing(self, what: str) -> LoggerContext | None:
+        context = super()._writing(what)
+        return context if context and self._folder(context) else None
+
+    def _open(self, state: dict[str, Any] | None) -> None:
+        if self._writing("open"):
+            super()._open(state)
+
+    def _connect(self, context: LoggerContext) -> Connection:
+        folder = self._folder(context)
+        assert folder is not None
+        return _Events(folder)
+
+    def _flush(self) -> None:
+        if (link := self._link) and isinstance(events := link.connection, _Events):
+            link.courier.post(events.store)
+            link.courier.wait(_FLUSH_WAIT)
+
+
+class _Events(Connection):
+    """For a remote folder the writer works on local disk, and each upload is a new event file of the new records.
+
+    TensorBoard reads a folder's event files as one run. Its own remote writer would send the whole file each time.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._folder = folder
+        self._local = Path(folder.url if folder.is_local else tempfile.mkdtemp(prefix="structlit-tensorboard-"))
+        self._sent: dict[Path, int] = {}
+        self._next_upload = time.monotonic() + _UPLOAD_EVERY
+        self.experiment = SummaryWriter(str(self._local), max_queue=1000)
+
+    def resume(self, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        # At step 0 too, because TensorBoard takes the first such mark for the start and not for a restart.
+        self.experiment.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+
+    def write_rows(self, rows: list[Row]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        for metrics, step, when in rows:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+            self.experiment._get_file_writer().add_summary(Summary(value=values), step, when)
+        if time.monotonic() >= self._next_upload:
+            self.store()
+
+    def write_hparams(self, params: dict[str, Any]) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
+        flat = {n: v if isinstance(v, int | float | str) else str(v) for n, v in flattened(params).items()}
+        # Not add_hparams, which starts a run of its own, and fixes the metric columns before any is known.
+        _, session, _ = hparams(flat, {})
+        self.experiment._get_file_writer().add_summary(session)
+
+    def write_image(self, name: str, picture: Any, step: int) -> None:
+        self.experiment.add_image(name, picture, step, dataformats="HWC")
+
+    def store(self, patience: float = 0) -> None:
+        self._next_upload = time.monotonic() + _UPLOAD_EVERY
+        self.experiment.flush()
+        for path in [] if self._folder.is_local else sorted(self._local.rglob("*.tfevents.*")):
+            offset = self._sent.get(path, 0)
+            with path.open("rb") as file:
+                file.seek(offset)
+                data = _whole_records(file.read())
+            if data:
+                self._upload(path, f".{offset:016d}", data, patience)
+                self._sent[path] = offset + len(data)
+
+    def _upload(self, path: Path, suffix: str, data: bytes, patience: float) -> None:
+        target = self._folder / (path.relative_to(self._local).as_posix() + suffix)
+        retrying(lambda: target.replace(data), "write", target, patience)
+
+    def close(self, status: str) -> None:
+        self.experiment.close()
+        if self._folder.is_local:
+            return
+        self.store(_CLOSING_PATIENCE)
+        for path in self._local.rglob("*"):
+            if path.is_file() and path not in self._sent:
+                self._upload(path, "", path.read_bytes(), _CLOSING_PATIENCE)
+        shutil.rmtree(self._local)
+
+
+def _whole_records(data: bytes) -> bytes:
+    """A record is its length in 8 bytes, a checksum of 4, the event, and another checksum."""
+    end = 0
+    while end + 8 <= len(data) and (following := end + 16 + struct.unpack_from("<Q", data, end)[0]) <= len(data):
+        end = following
+    return data[:end]

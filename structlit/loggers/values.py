@@ -1,0 +1,68 @@
+"""Users' values in the plain forms that files and trackers take."""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from structlit.errors import ConfigurationError
+from structlit.storage import redact
+
+_SECRET = re.compile(
+    r"(.*_)?(password|passwd|secret|credentials?|(api|access|secret|account)_?key|(api|access|auth|hf|hub)_token)|token",
+    re.IGNORECASE,
+)
+_LONGEST_TEXT = 500
+
+
+def plain(value: Any, depth: int = 8) -> Any:
+    """A JSON value that describes `value`, without credentials."""
+    if isinstance(value, Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.repr}
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, str | os.PathLike):
+        return redact(str(value))
+    if isinstance(value, Mapping) and depth:
+        return {str(name): "***" if _is_secret(name, item) else plain(item, depth - 1) for name, item in value.items()}
+    if isinstance(value, list | tuple) and depth:
+        return [plain(item, depth - 1) for item in value]
+    if getattr(value, "shape", None) == () and hasattr(value, "item") and depth:
+        return plain(value.item(), 0)
+    return redact(getattr(value, "__qualname__", None) or str(value))[:_LONGEST_TEXT]
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    if name == "storage_options":
+        return value is not None
+    return isinstance(value, str) and bool(_SECRET.fullmatch(str(name)))
+
+
+def flattened(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in params.items():
+        flat |= flattened(value, f"{prefix}{name}/") if isinstance(value, dict) and value else {prefix + name: value}
+    return flat
+
+
+def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    row = {}
+    for name, value in metrics.items():
+        try:
+            row[str(name)] = value if type(value) in (float, int) else float(getattr(value, "item", lambda: value)())  # noqa: B023
+        except (TypeError, ValueError, RuntimeError):
+            raise ConfigurationError(
+                f"log_metrics got a {type(value).__name__} for {name!r}, but it takes one number for each name. "
+                "Use log_image for an image, or logger.experiment for anything else."
+            ) from None
+    return row

@@ -1,0 +1,116 @@
+"""What a call leaves on record: each rank's log, the loggers' files and the report."""
+
+import os
+import platform
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from structlit._version import __version__
+from structlit.errors import StorageError, warn
+from structlit.loggers.builtin import LoggerContext
+from structlit.run import report
+from structlit.run.folder import RunFolder, Survey
+from structlit.run.reporter import Reporter, add_evaluation, earlier_report, status_of
+from structlit.run.run import Run
+from structlit.run.usage import job_usage, own_usage
+from structlit.storage import Appender, Location, redact, retrying
+
+_FIRST_TRY = 5.0
+"""Seconds for which an evaluation tries to write to the run folder, before it takes that to be read-only."""
+
+
+@contextmanager
+def recording(run: Run, survey: Survey | None) -> Iterator[None]:
+    """Every rank must enter it, once the run folder is known. The loggers open later, with `open_loggers`."""
+    world, log, settings = run.world, run.display.log, run.settings
+    scrub: Callable[[str], str] = redact
+    folder, run_id = run.folder, run.folder.run_id if run.folder else ""
+    if run.stage != "fit" or folder is None:
+        writable, run_id = world.from_rank_zero(lambda: (_may_add_to(run), run_id or uuid.uuid4().hex), "records")
+        folder = folder if writable else None
+    reporter, usage = None, None
+    with ExitStack() as stack:
+        stack.callback(lambda: log.close(wait=run.failure is None))
+        with world.long_task():
+            if folder is None:
+                log.close(wait=False)
+            else:
+                log.write(
+                    f"{run.stage} begins: rank {world.rank} of {world.size}, {world.device}, "
+                    f"host {platform.node()}, process {os.getpid()}, structlit {__version__}"
+                )
+                log.open(Appender(_log_file(folder, world.rank), settings.timeout), scrub)
+                stack.enter_context(log.capturing())
+            if folder is not None and run.stage == "fit" and world.rank == 0:
+                reporter = Reporter(run, folder, scrub)
+                run.logs.on_open = reporter.begin
+        run.logs.attach(_context(run, folder, run_id, never_trained=survey is None or survey.run_id is None))
+        stack.callback(_finalize_loggers, run)
+        try:
+            yield
+            run.display.close()
+            if run.stage == "fit":
+                usage = job_usage(run)
+                run.display.summary(usage)
+            elif folder is not None and run.stage != "predict" and world.rank == 0:
+                with world.long_task():
+                    add_evaluation(run, folder)
+        except BaseException as error:
+            if run.failure is None:
+                run.failure = error
+            run.display.close()
+            log.write("".join(traceback.format_exception(error)))
+            raise
+        finally:
+            log.write(f"{run.stage} {status_of(run)} at step {run.progress.step}")
+            if reporter is not None:
+                with world.long_task():
+                    reporter.end(usage or own_usage(run))
+
+
+def _finalize_loggers(run: Run) -> None:
+    with run.world.long_task():
+        run.logs.finalize(status_of(run).replace("finished", "success"))
+
+
+def _context(run: Run, folder: RunFolder | None, run_id: str, never_trained: bool) -> LoggerContext:
+    return LoggerContext(
+        folder=folder.location if folder else None,
+        never_trained=never_trained,
+        run_id=run_id,
+        run_name=f"{run.folder.location.name if run.folder else run.stage}-{run_id[:6]}",
+        rank=run.world.rank,
+        patience=run.settings.timeout,
+        storage_options=run.settings.storage_options,
+        step=lambda: run.progress.step,
+    )
+
+
+def _log_file(folder: RunFolder, rank: int) -> Location:
+    return folder.location / "logs" / f"rank-{rank}.log"
+
+
+def _may_add_to(run: Run) -> bool:
+    """Whether a call other than `fit` can write to the run folder without harm."""
+    if run.folder is None:
+        return False
+    earlier = earlier_report(run.folder, run.settings.timeout)
+    if earlier is not None and report.is_live(earlier):
+        # Two writers would spoil each other's files.
+        run.display.note(f"{run.folder.location} seems to be in training, so {run.stage} writes nothing there.")
+        return False
+    try:
+        probe = run.folder.location / f"probe-{uuid.uuid4().hex}"
+        retrying(lambda: (probe.write(b""), probe.remove()), "write to", run.folder.location, _FIRST_TRY)
+    except StorageError as error:
+        warn(f"{error}. So {run.stage} goes on without writing to the run folder.")
+        return False
+    return True
+
+
+def open_loggers(run: Run, state: dict[str, Any] | None) -> None:
+    with run.world.long_task():
+        run.logs.open(state)

@@ -1,0 +1,188 @@
+"""Keeping `report.json` up to date, on rank 0."""
+
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from structlit._version import __version__
+from structlit.checkpoint.manifest import json_number
+from structlit.errors import ConfigurationError, StorageError, warn
+from structlit.loggers.values import plain
+from structlit.run import report
+from structlit.run.folder import RunFolder, now
+from structlit.run.usage import Usage, own_usage
+from structlit.settings import Settings
+from structlit.storage import retrying
+
+if TYPE_CHECKING:
+    from structlit.run.run import Run
+
+
+class Reporter:
+    """For `fit`. A thread rewrites the report now and then from synced values, so the loop does nothing for it."""
+
+    def __init__(self, run: "Run", folder: RunFolder, scrub: Callable[[str], str]) -> None:
+        self._run, self._folder, self._scrub = run, folder, scrub
+        self._before = earlier_report(folder, run.settings.timeout) or {}
+        self._began = now()
+        self._first_step: int | None = None
+        self._ended = threading.Event()
+        self._writing = threading.Lock()
+
+    def begin(self) -> None:
+        self._first_step = self._run.progress.step
+        self._write(self._running(), patience=0)
+        threading.Thread(target=self._update_now_and_then, name="structlit-report", daemon=True).start()
+
+    def _update_now_and_then(self) -> None:
+        while not self._ended.wait(report.UPDATE_EVERY):
+            with self._writing:
+                if not self._ended.is_set():
+                    self._write(self._running(), patience=0)
+
+    def _running(self) -> dict[str, Any]:
+        usage = own_usage(self._run)
+        # Counting the other ranks' samples would take a collective. They have as many, but for an epoch's tail.
+        return self._compose("running", replace(usage, samples=usage.samples * self._run.world.size))
+
+    def end(self, usage: Usage) -> None:
+        run, before = self._run, self._before
+        self._ended.set()
+        if self._first_step is None and before.get("steps"):
+            return  # It failed before it had read the checkpoint, so the folder holds the run as it was.
+        final = self._compose(status_of(run), usage)
+        untrained = self._first_step == run.progress.step == before.get("steps")
+        if untrained and final["status"] == before["status"] == "finished":
+            final = before
+        with self._writing:
+            self._write(final, patience=0 if run.failure else run.settings.timeout)
+
+    def _write(self, content: dict[str, Any], patience: float | None) -> None:
+        location = self._folder.location
+        try:
+            retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+        except StorageError as error:
+            # During the run the next update makes up for it, and the checkpoint writer reports an outage.
+            if self._ended.is_set():
+                warn(f"{error}. The report is out of date.")
+
+    def _compose(self, status: str, usage: Usage) -> dict[str, Any]:
+        run, before = self._run, self._before
+        policy, planned = run.checkpoint_callback, run.display.planned_steps()
+        best = policy._best() if policy else None
+        saving = [each for each in run.checkpoints.policies if each._kept]
+        newest = max(saving, key=lambda each: each._kept[-1].sequence, default=None)
+        times = {"total": time.perf_counter() - run.started}
+        times |= {name: getattr(usage, name) for name in ("train", "data", "evaluation", "checkpoints")}
+        return {
+            "format_version": report.FORMAT_VERSION,
+            "run_id": self._folder.run_id,
+            "status": status,
+            "stop_reason": run.stop_reason if status != "running" and run.failure is None else None,
+            "error": self._scrub(describe(run.failure)) if run.failure is not None else None,
+            "steps": run.progress.step,
+            "planned_steps": planned,
+            "epochs": run.progress.epoch,
+            "metrics": {} if run.sanity_checking else _numbers(run.board.values),
+            "best": None
+            if policy is None or best is None
+            else {
+                "monitor": policy.monitor,
+                "score": plain(best.score),
+                "step": best.step,
+                "epoch": best.epoch,
+                "checkpoint": plain(policy.best_model_path),
+                "metrics": _numbers(best.metrics),
+            },
+            "last_checkpoint": plain(newest.last_model_path) if newest else None,
+            "evaluations": before.get("evaluations", {}),
+            "started": before.get("started", self._began),
+            "call_started": self._began,
+            "updated": now(),
+            "times": {name: round(before.get("times", {}).get(name, 0) + spent, 3) for name, spent in times.items()},
+            "samples_per_second": round(usage.samples / usage.train, 3) if usage.samples and usage.train else None,
+            "peak_memory": {"host": usage.host_memory, "device": usage.device_memory},
+            "seed": run.seed,
+            **self._facts(),
+        }
+
+    def _facts(self) -> dict[str, Any]:
+        run = self._run
+        settings = {each.name: getattr(run.settings, each.name) for each in fields(Settings) if each.repr}
+        settings["strategy"] = strategy_name(run)
+        settings["callbacks"] = [type(callback).__name__ for callback in run.callbacks]
+        settings["logger"] = [type(logger).__name__ for logger in run.loggers]
+        return {
+            "module": type(run.module).__name__,
+            "hparams": run.logs.hparams,
+            "settings": plain(settings),
+            "versions": {
+                "structlit": __version__,
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+                "cuda": torch.version.cuda,
+            },
+            "hardware": {
+                "host": platform.node(),
+                "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+                "cpu_cores": usable_cores(),
+                "device": device_name(run.world.device),
+                "processes": run.world.size,
+                "nodes": -(-run.world.size // run.world.local_size),
+            },
+        }
+
+
+def earlier_report(folder: RunFolder, patience: float | None) -> dict[str, Any] | None:
+    """This run's report from an earlier call. A damaged one is no reason not to resume."""
+    location = folder.location
+    try:
+        found = retrying(lambda: report.read_report(location), "read", location / report.REPORT, patience)
+    except ConfigurationError:
+        warn(f"{location / report.REPORT} cannot be read as a report, so what it said of earlier calls is left out.")
+        return None
+    return found if found and found.get("run_id") == folder.run_id else None
+
+
+def add_evaluation(run: "Run", folder: RunFolder) -> None:
+    """Put the results of `validate` or `test` into the report of the run, beside what `fit` wrote."""
+    location, patience = folder.location, run.settings.timeout
+    if content := earlier_report(folder, patience):
+        entry = {"step": run.progress.step, "time": now(), "metrics": _numbers(run.board.values)}
+        content["evaluations"][run.stage] = entry
+        retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+
+
+def status_of(run: "Run") -> str:
+    if isinstance(run.failure, KeyboardInterrupt) or (run.failure is None and run.votes.signal):
+        return "interrupted"
+    if isinstance(run.failure, SystemExit) and run.votes.signals.received:
+        return "interrupted"
+    return "finished" if run.failure is None else "failed"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _numbers(metrics: Mapping[str, float]) -> dict[str, float | str]:
+    # Copied in one call first, because the loop may add a name meanwhile.
+    return {name: json_number(value) for name, value in dict(metrics).items()}
+
+
+def strategy_name(run: "Run") -> str:
+    return type(run.strategy).__name__.removesuffix("Strategy").lower() or "single"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
