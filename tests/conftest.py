@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from structlit import seed_everything
+from tests.support.s3 import bucket  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -28,10 +28,13 @@ def fit(run: Run, train: Any, val: Any, ckpt_path: CkptPath) -> FitResult:
         open_data(run, train, val)
         build_optimizers(run)
         resumption = Resumption(run, start)
+        run.world.pulse.step = run.progress.step
         with finishing(run, lambda: hooks.on_fit_end):
             call(hooks.on_fit_start)
             if not resumption.resumed:
                 sanity_check(run)
+            if run.evaluate_extra:
+                run.evaluate_extra("start")
             run.world.barrier("start of training")
             with run.votes.signals.handled(), finishing(run, lambda: hooks.on_train_end):
                 call(hooks.on_train_start)
@@ -95,6 +98,8 @@ def after_step(run: Run, vote: bool) -> None:
         vote = True
         if not validate(run):
             return
+    if run.evaluate_extra and not run.evaluate_extra("step"):
+        return
     if run.schedules:
         schedulers.after_step_metrics(run)
     if vote:
@@ -120,6 +125,8 @@ def end_epoch(run: Run) -> bool:
     schedulers.after_epoch(run)
     publish.sync_step(run)
     if run.val_feeds and (validation_due(run, epoch_end=True) or _is_last_epoch(run)) and not validate(run):
+        return False
+    if run.evaluate_extra and not run.evaluate_extra("epoch"):
         return False
     summarise_epoch(run)
     call(run.hooks.of([callback for callback in run.callbacks if callback._monitors], "on_train_epoch_end"))
@@ -156,9 +163,11 @@ def wind_down(run: Run) -> None:
         run.display.note(f"Stopped by a signal at step {progress.step}." + (f" Saved {saved}." if saved else ""))
         return
     publish.sync_step(run)
+    run.closing = True
     if run.val_feeds and progress.step > 0:
-        run.closing = True
         validate(run, interruptible=False)
+    if run.evaluate_extra and progress.step > 0:
+        run.evaluate_extra("end")
     if progress.epoch_steps:
         # For the monitors only. The checkpoint keeps the epoch open, so that a longer run can go on from it.
         publish.sync_summary(run, run.train_meters)

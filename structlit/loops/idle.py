@@ -26,13 +26,14 @@ def emptied(batch: Any) -> Any:
 
 @contextmanager
 def standing_in(run: Run) -> Iterator[None]:
-    """Undo what a step on a stand-in does to buffers, metric objects and meters."""
+    """Undo what a step on a stand-in does to buffers, metric objects, meters and generators."""
     traces = Traces(run.module, batchnorm=run.batchnorm is None)
     traces.note()
     if run.batchnorm is not None:
         run.batchnorm.standing_in = True
     try:
-        yield
+        with rng.forked(run.world.device):
+            yield
     finally:
         if run.batchnorm is not None:
             run.batchnorm.standing_in = False

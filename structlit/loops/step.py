@@ -37,6 +37,8 @@ def train_step(run: Run, window: Window) -> None:
             output = run.take_batch(run, gradients, batch, index, samples, last)
         else:
             output = _join_in(run, gradients, index, last)
+        # What the hooks around the backward pass and the update have logged.
+        meters.commit(samples, step)
         if last:
             _complete(run, gradients, traces)
         if hooks.on_train_batch_end:
@@ -119,6 +121,8 @@ def _complete(run: Run, gradients: Gradients, traces: Traces | None) -> None:
         if run.world.rank == 0:
             warn(f"Step {progress.step} was skipped, because its loss or gradient was not finite.")
     run.strategy._sync_buffers(everything=False)
+    for hook in run.hooks.after_update:
+        hook()
     if run.schedules:
         schedulers.after_update(run)
     run.world.pulse.beats += 1

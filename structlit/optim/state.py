@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from structlit.errors import CheckpointError
+from structlit.task.loading import clean_name
 
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 """These say how this machine computes, not what, so a checkpoint does not override them."""
@@ -15,7 +16,7 @@ KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
     """In the optimizer's order. A tensor from outside the module is named by its place."""
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    names = {id(parameter): clean_name(name) for name, parameter in module.named_parameters()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return [names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)]
 
@@ -67,7 +68,8 @@ def load_optimizer_state(
 
 def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
     """Groups that a hook added during the saved run, as fine-tuning does when it unfreezes layers."""
-    parameters, present = dict(module.named_parameters()), set(parameter_names(module, optimizer))
+    parameters = {clean_name(name): parameter for name, parameter in module.named_parameters()}
+    present = set(parameter_names(module, optimizer))
     for group in saved[len(optimizer.param_groups) :]:
         if all(name in parameters and name not in present for name in group["params"]):
             optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})

@@ -64,6 +64,7 @@ class Hooks:
         self, trainer: Any, module: TaskModule, callbacks: Sequence[Callback], with_module: bool = True
     ) -> None:
         self._trainer, self._module, self._callbacks, self._with_module = trainer, module, callbacks, with_module
+        self.after_update = self.of(callbacks, "_after_update")
 
     def __getattr__(self, name: str) -> Hook:
         if name.startswith("_"):

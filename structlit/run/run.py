@@ -41,8 +41,8 @@ class Run:
     feed: Feed
     prepare_batch: Callable[[Any, int], Any] | None
     """Moves and casts a batch; None when there is nothing to do."""
-    evaluate_extra: Callable[..., Any]
-    """For the Evaluator callback, which lies in a layer below the loops."""
+    evaluate_extra: Callable[[str], bool] | None = None
+    """Runs the Evaluators that are due at "start", "step", "epoch" or "end". False if a signal cut one short."""
     training_step: Callable[[Any, int], Any]
     take_batch: Callable[..., Any]
     """Runs `training_step` on one micro-batch, in the way that the module optimizes."""

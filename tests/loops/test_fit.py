@@ -123,6 +123,7 @@ def test_a_plateau_scheduler_waits_for_epochs_that_validate():
         (lambda o: ([o], [halving(torch.optim.SGD([torch.ones(1)]))]), "did not return"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The exception left no whole step")
 def test_bad_schedulers(configure, message):
     with pytest.raises(ConfigurationError, match=message):
         engine(max_epochs=2).fit(Scheduled(configure, scores=[1, 1]), loader(8, 4), loader(4, 4))
@@ -141,6 +142,15 @@ def test_each_submodule_keeps_its_own_mode_across_evaluation():
     module.net[2].eval()
     engine(max_epochs=2).fit(module, loader(8, 4), loader(8, 4))
     assert seen == {("train", True, False, True), ("val", False, False, False)}
+
+
+def test_a_value_logged_before_the_update_belongs_to_its_own_step():
+    class Late(Classifier):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("before", self.global_step)
+
+    engine(run_dir="run", log_every_n_steps=2).fit(Late(), loader(16, 4))
+    assert [row["before"] for row in rows("run") if "before" in row] == [1, 3]
 
 
 def test_max_time_stops_the_run():
