@@ -4,7 +4,8 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,13 @@ import torch
 
 from structlit._version import __version__
 from structlit.checkpoint.manifest import json_number
-from structlit.errors import ConfigurationError, StorageError, warn
+from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
 from structlit.loggers.values import plain
 from structlit.run import report
 from structlit.run.folder import RunFolder, now
 from structlit.run.usage import Usage, own_usage
 from structlit.settings import Settings
-from structlit.storage import retrying
+from structlit.storage import Location, redact, retrying
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -157,6 +158,29 @@ def add_evaluation(run: "Run", folder: RunFolder) -> None:
         entry = {"step": run.progress.step, "time": now(), "metrics": _numbers(run.board.values)}
         content["evaluations"][run.stage] = entry
         retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+
+
+@contextmanager
+def noting_failure(settings: Settings) -> Iterator[None]:
+    """Around the launch of `fit`, where the cause is known if rank 0 was killed or saw only a broken connection."""
+    began = now()
+    try:
+        yield
+    except Exception as error:
+        if settings.run_dir is not None and not isinstance(error, ConfigurationError):
+            location = Location.of(settings.run_dir, settings.storage_options)
+            cause = {"status": "failed", "stop_reason": None, "error": redact(describe(error))}
+
+            def amend() -> None:
+                found = report.read_report(location)
+                if found and found["call_started"] >= began and found | cause != found:
+                    report.write_report(location, found | cause)
+
+            try:
+                retrying(amend, "update", location / report.REPORT, 0)
+            except StructlitError as other:
+                warn(f"{other}. The report may not say why the run failed.")
+        raise
 
 
 def status_of(run: "Run") -> str:
