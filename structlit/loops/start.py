@@ -21,7 +21,7 @@ def open_data(run: Run, train: Any, val: Any) -> None:
     train = loader_of(run, train, "train")
     if train is None:
         raise ConfigurationError("fit has no training data. Pass a loader or a DataModule, or define train_dataloader.")
-    run.feed = open_training_feed(train, feed_context(run, "train"))
+    run.feed = open_training_feed(train, feed_context(run, "train"), settings.accumulate_grad_batches)
     interval = settings.val_check_interval
     if isinstance(interval, float) and interval < 1 and run.feed.length is None:
         raise ConfigurationError(

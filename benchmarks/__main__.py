@@ -1,0 +1,44 @@
+"""Print the benchmark tables as Markdown."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from functools import partial
+from importlib.metadata import version
+
+import torch
+
+from benchmarks import footprint, ranks, speed
+
+
+def own_process(name: str) -> None:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+
+
+TABLES = {
+    "mlp": speed.mlp,
+    "loader": speed.loader,
+    "gpt": speed.gpt,
+    "compile": speed.gpt_compiled,
+    "evaluation": speed.evaluation,
+    "ddp": ranks.ddp_step,
+    "start-up": ranks.start_up,
+    "import": footprint.imports,
+    "long-run": footprint.long_run,
+    "gpu": speed.gpu,
+    **{name: partial(own_process, name) for name in ("checkpoints", "memory", "prediction_memory")},
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)} (default: all)")
+    names = parser.parse_args().tables or list(TABLES)
+    if unknown := set(names) - set(TABLES):
+        parser.error(f"no table is called {unknown.pop()!r}; choose from {', '.join(TABLES)}")
+    torch.set_num_threads(1)
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate", "pytorch-ignite"))
+    print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {libraries}", flush=True)
+    for name in names:
+        TABLES[name]()

@@ -1,0 +1,140 @@
+"""One epoch with AdamW in each framework, reporting the loss every 50 steps and its mean at the end."""
+
+import logging
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from benchmarks.harness import Tick
+from benchmarks.works import Work, loss_of
+from structlit import Engine, TaskModule
+
+LR = 1e-3
+REPORT_EVERY = 50
+
+
+def plain(work: Work, tick: Tick, tuned: bool = False, compile: bool | str = False) -> float:
+    """`tuned` adds the fused optimizer and, for a loader over tensors, indexes whole batches."""
+    net, batches = work.build(), work.batches()
+    forward = torch.compile(net, mode=None if compile is True else str(compile)) if compile else net
+    optimizer = torch.optim.AdamW(net.parameters(), lr=LR, fused=tuned or None)
+    if tuned and isinstance(batches, DataLoader):
+        x, y = batches.dataset.tensors
+        batches = ((x[rows], y[rows]) for rows in torch.randperm(len(x)).split(batches.batch_size))
+    total, reported = 0.0, []
+    for step, batch in enumerate(batches, 1):
+        tick()
+        if work.device == "cpu":
+            loss = loss_of(forward, batch)
+        else:
+            batch = [(part.pin_memory() if tuned else part).to(work.device, non_blocking=tuned) for part in batch]
+            with torch.autocast(work.device, torch.bfloat16, enabled=work.bf16):
+                loss = loss_of(forward, batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        total += loss.detach()
+        if step % REPORT_EVERY == 0:
+            reported.append(loss.item())
+    return work.score(net)
+
+
+def task(base: type, work: Work, tick: Tick) -> Any:
+    """The same module for structlit and for Lightning."""
+
+    class Task(base):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = work.build()
+
+        def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+            tick()
+            loss = loss_of(self.net, batch)
+            self.log("loss", loss, on_step=True, on_epoch=True)
+            return loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(self.parameters(), lr=LR)
+
+    return Task()
+
+
+def structlit(work: Work, tick: Tick, **options: Any) -> float:
+    """With its run folder, metrics file, finite check and checkpointing on, as they are by default."""
+    module, precision = task(TaskModule, work, tick), "bf16-mixed" if work.bf16 else "32-true"
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"gpus": int(work.device != "cpu"), "enable_progress_bar": False, "run_dir": folder} | options
+        Engine(max_epochs=1, precision=precision, **options).fit(module, work.batches())
+    return work.score(module.net)
+
+
+def lightning(work: Work, tick: Tick) -> float:
+    """With its logger, progress bar and checkpointing off, which is in its favour."""
+    import lightning
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    module = task(lightning.LightningModule, work, tick)
+    lightning.Trainer(
+        accelerator=work.device,
+        devices=1,
+        max_epochs=1,
+        precision="bf16-mixed" if work.bf16 else "32-true",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(module, work.batches())
+    return work.score(module.net)
+
+
+def accelerate(work: Work, tick: Tick) -> float:
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(cpu=work.device == "cpu", mixed_precision="bf16" if work.bf16 else "no")
+    net = work.build()
+    model, optimizer, batches = accelerator.prepare(net, torch.optim.AdamW(net.parameters(), lr=LR), work.batches())
+    total, reported = 0.0, []
+    for step, batch in enumerate(batches, 1):
+        tick()
+        loss = loss_of(model, batch if work.device == "cpu" else [part.to(work.device) for part in batch])
+        optimizer.zero_grad()
+        accelerator.backward(loss)
+        optimizer.step()
+        total += loss.detach()
+        if step % REPORT_EVERY == 0:
+            reported.append(loss.item())
+    return work.score(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+
+
+def ignite(work: Work, tick: Tick) -> float:
+    from ignite.engine import Engine as IgniteEngine
+    from ignite.engine import Events
+    from ignite.metrics import Average
+
+    net, reported = work.build(), []
+    optimizer = torch.optim.AdamW(net.parameters(), lr=LR)
+
+    def step(engine: Any, batch: Any) -> torch.Tensor:
+        tick()
+        if work.device == "cpu":
+            loss = loss_of(net, batch)
+        else:
+            with torch.autocast(work.device, torch.bfloat16, enabled=work.bf16):
+                loss = loss_of(net, [part.to(work.device) for part in batch])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    trainer = IgniteEngine(step)
+    Average(device=work.device).attach(trainer, "loss")
+    every = Events.ITERATION_COMPLETED(every=REPORT_EVERY)
+    trainer.add_event_handler(every, lambda engine: reported.append(engine.state.output.item()))
+    trainer.run(work.batches(), max_epochs=1)
+    return work.score(net)

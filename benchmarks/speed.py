@@ -1,0 +1,112 @@
+"""The time of one step, beside plain loops, Lightning, Accelerate and Ignite."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import loops, works
+from benchmarks.harness import Tick, check_same_loss, in_turns, print_table
+from structlit import Engine, TaskModule
+
+WARM_UP = 3
+ALL: dict[str, Callable[..., float]] = {
+    "plain loop": loops.plain,
+    "tuned loop": partial(loops.plain, tuned=True),
+    "structlit": loops.structlit,
+    "structlit, fuse_optimizer=False": partial(loops.structlit, fuse_optimizer=False),
+    "Lightning": loops.lightning,
+    "Accelerate": loops.accelerate,
+    "Ignite": loops.ignite,
+}
+
+
+def compare(
+    title: str,
+    make: Callable[[int], works.Work],
+    steps_per_turn: int,
+    turns: int,
+    contenders: dict[str, Callable[..., float]] = ALL,
+    baseline: str = "plain loop",
+) -> None:
+    work = make(steps_per_turn * (turns + WARM_UP) + 1)
+    bound = {name: partial(loop, work) for name, loop in contenders.items()}
+    times, losses = in_turns(bound, steps_per_turn, WARM_UP, work.device)
+    print_table(title, times, baseline, losses)
+    # Kernels that round differently, and other shuffles, drift apart over thousands of steps.
+    check_same_loss(losses, 0.05)
+
+
+def compiled(mode: bool | str) -> dict[str, Callable[..., float]]:
+    return {
+        "plain loop": loops.plain,
+        "compiled loop": partial(loops.plain, compile=mode),
+        "compiled, tuned loop": partial(loops.plain, compile=mode, tuned=True),
+        "structlit": partial(loops.structlit, compile=mode),
+    }
+
+
+def mlp() -> None:
+    compare("Small MLP step", works.mlp_work, 50, 60)
+
+
+def loader() -> None:
+    compare("Small MLP step through a shuffled DataLoader", works.loader_work, 50, 60)
+
+
+def gpt() -> None:
+    compare("0.8M-parameter GPT step", works.gpt_work, 2, 50)
+
+
+def gpt_compiled() -> None:
+    compare("The GPT step with compile=True", works.gpt_work, 2, 60, compiled(True), "compiled, tuned loop")
+
+
+def gpu() -> None:
+    if not torch.cuda.is_available():
+        print("\n### GPU\n\nSkipped: there is no CUDA device.")
+        return
+    gpt_work = partial(works.gpt_work, device="cuda", bf16=True)
+    compare("Small MLP step on a GPU", partial(works.mlp_work, device="cuda"), 50, 40, baseline="Lightning")
+    compare("The GPT step in bf16 on a GPU", gpt_work, 50, 10, baseline="tuned loop")
+    compare("The same with compile=True", gpt_work, 50, 10, compiled(True), "compiled, tuned loop")
+
+
+def three_values(net: Any, batch: Any) -> dict[str, torch.Tensor]:
+    logits = net(batch[0])
+    return {
+        "loss": F.cross_entropy(logits, batch[1]),
+        "accuracy": (logits.argmax(1) == batch[1]).float().mean(),
+        "confidence": logits.softmax(1).amax(1).mean(),
+    }
+
+
+def evaluation() -> None:
+    work = works.mlp_work(256 * (60 + WARM_UP) + 1)
+
+    @torch.no_grad()
+    def plain(tick: Tick) -> float:
+        net, sums, count = work.build().eval(), dict.fromkeys(("loss", "accuracy", "confidence"), 0.0), 0
+        for batch in work.batches():
+            tick()
+            for name, value in three_values(net, batch).items():
+                sums[name] += value * len(batch[1])
+            count += len(batch[1])
+        return float(sums["loss"] / count)
+
+    def structlit(tick: Tick) -> float:
+        class Task(TaskModule):
+            def validation_step(self, batch: Any, batch_idx: int) -> None:
+                tick()
+                for name, value in three_values(self.net, batch).items():
+                    self.log(name, value)
+
+        module = Task()
+        module.net = work.build()
+        return Engine(gpus=0, enable_progress_bar=False).validate(module, work.batches())["loss"]
+
+    times, losses = in_turns({"plain loop": plain, "structlit": structlit}, 256, WARM_UP)
+    print_table("Evaluation step with three logged values", times, "plain loop", losses)
+    check_same_loss(losses, 1e-3)
