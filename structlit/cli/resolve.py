@@ -149,9 +149,12 @@ def check(value: Any, hint: Any, where: str) -> Any:
         return float(value)
     if type(value) is float and int in members and value.is_integer():
         return int(value)
-    classes = [member for member in members if _is_open_class(member)]
-    if isinstance(value, str) and classes and all(part.isidentifier() for part in value.split(".")):
-        return _object({CLASS_PATH: value}, classes, where)
+    if isinstance(value, str) and all(part.isidentifier() for part in value.split(".")):
+        if "." in value and any((typing.get_origin(member) or member) is Callable for member in members):
+            target = locate(value, where)[1]
+            return _object({CLASS_PATH: value}, members, where) if isinstance(target, type) else Converted(value, target)
+        if classes := [member for member in members if _is_open_class(member)]:
+            return _object({CLASS_PATH: value}, classes, where)
     return _convert(value, members, where)
 
 
@@ -172,7 +175,7 @@ def _object(spec: dict[Any, Any], members: list[Any], where: str) -> Recipe:
     target = locate(spec[CLASS_PATH], where)[1]
     for member in members:
         # Callable[[Iterable], Optimizer] asks for a way to make an optimizer, Callable[[Tensor], Tensor] for a layer.
-        if typing.get_origin(member) is collections.abc.Callable and typing.get_args(member):
+        if typing.get_origin(member) is Callable and typing.get_args(member):
             takes, gives = typing.get_args(member)
             made = tuple(filter(_is_open_class, _members(gives)))
             if isinstance(target, type) and _is_subclass(target, made):
@@ -218,7 +221,7 @@ def _container(value: dict[Any, Any] | list[Any], members: list[Any], where: str
 
 
 def _convert(value: Any, members: list[Any], where: str) -> Any:
-    """Literals, enums, paths, sets, functions by name and the rest are jsonargparse's to judge."""
+    """Literals, enums, paths, sets and the rest are jsonargparse's to judge."""
     for member in members:
         if member in _SCALARS or _is_open_class(member):
             continue
