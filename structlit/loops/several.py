@@ -187,7 +187,7 @@ def _agree_on_next(run: Run, mine: str | None) -> str | None:
     wanted = [name for name, count in zip(run.units, counts, strict=True) if count]
     if len(wanted) > 1:
         raise ConfigurationError(
-            f"training_step yielded {wanted[0]!r} on one rank and {wanted[1]!r} on another. All ranks must yield in one "
-            'order: where only some have a loss, let the others `yield "name", None`.'
+            f"training_step yielded {wanted[0]!r} on one rank and {wanted[1]!r} on another. All ranks must yield in "
+            'one order: where only some have a loss, let the others `yield "name", None`.'
         )
     return wanted[0] if wanted else None
