@@ -134,8 +134,3 @@ class Strategy:
 
 def trainable(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
-
-
-def zero_loss(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A loss that gives each tensor a gradient of zeros, in reverse order, whatever values it holds."""
-    return torch.stack([tensor.flatten()[:0].sum().float() for tensor in tensors]).sum()
