@@ -84,14 +84,9 @@ class FSDPStrategy(Strategy):
         return self._pacer.backward(loss) if self._sharded else super().backward(loss, optimizer, sync)
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
-        if not self._sharded:
-            return update()
-        from torch.distributed.tensor.experimental import implicit_replication
-
-        self._pacer.before_update()
-        # State of another shape than its parameter's, such as Adafactor's, is whole after a resume.
-        with implicit_replication():
-            return update()
+        if self._sharded:
+            self._pacer.before_update()
+        return update()
 
     def teardown(self) -> None:
         if hasattr(self, "_stop_recomputing"):

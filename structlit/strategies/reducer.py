@@ -67,7 +67,9 @@ class Reducer:
         if strategy.gradient_compression is not None:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-            self._ddp.register_comm_hook(None, getattr(default_hooks, f"{strategy.gradient_compression}_compress_hook"))
+            compress = getattr(default_hooks, f"{strategy.gradient_compression}_compress_hook")
+            # DDP knows the bf16 hook by its name and refuses it without NCCL, although gloo has the format too.
+            self._ddp.register_comm_hook(None, lambda group, bucket: compress(group, bucket))
         if not self._finds_unused:
             self._settle_buckets(passes=2 if strategy.static_graph else 1)
 
