@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from structlit._version import __version__
 
 if TYPE_CHECKING:
-    from structlit.callbacks import Callback, ModelCheckpoint
-    from structlit.data import DataModule
+    from structlit.callbacks import Callback, EarlyStopping, ModelCheckpoint
+    from structlit.data import DataModule, MultiDataModule
     from structlit.engine import Engine
     from structlit.progress import FitResult
     from structlit.rng import seed_everything
@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "DataModule",
+    "EarlyStopping",
     "Engine",
     "FitResult",
     "ModelCheckpoint",
+    "MultiDataModule",
     "TaskModule",
     "__version__",
     "seed_everything",
@@ -28,9 +30,11 @@ __all__ = [
 _HOMES = {
     "Callback": "callbacks",
     "DataModule": "data",
+    "EarlyStopping": "callbacks",
     "Engine": "engine",
     "FitResult": "progress",
     "ModelCheckpoint": "callbacks",
+    "MultiDataModule": "data",
     "TaskModule": "task",
     "seed_everything": "rng",
 }

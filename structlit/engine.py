@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import torch
 
-from structlit.callbacks import Callback, ModelCheckpoint
-from structlit.data.module import DataModule
+from structlit.callbacks import EMA, Callback, Evaluator, ModelCheckpoint
+from structlit.callbacks.base import as_callbacks
+from structlit.data import DataModule, MultiDataModule
 from structlit.distributed import World
 from structlit.errors import ConfigurationError, suggest, warn
 from structlit.launch.job import Job
@@ -17,11 +20,14 @@ from structlit.launch.start import launch
 from structlit.loggers.base import Logger
 from structlit.loggers.group import make_loggers
 from structlit.loops.evaluate import evaluate_alone
+from structlit.loops.extra import Extras
 from structlit.loops.fit import fit
+from structlit.loops.predict import predict
 from structlit.metrics.board import Board
 from structlit.progress import FitResult, Progress
 from structlit.run.folder import new_run_dir
 from structlit.run.hooks import check_hook_names, defines, require_step
+from structlit.run.reporter import noting_failure
 from structlit.run.resume import CkptPath
 from structlit.run.run import Run
 from structlit.settings import Settings
@@ -53,13 +59,15 @@ class Engine(Settings):
         self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
         self._run_dir_is_ours = self.run_dir is None
         self._progress, self._board = Progress(), Board()
+        self._fitted: tuple[TaskModule, DataModule | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Or each later call would send the last module to the workers too.
+        return vars(self) | {"_fitted": None}
 
     def _with_checkpointing(self, given: Any) -> list[Callback]:
-        callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-        for callback in callbacks:
-            if not isinstance(callback, Callback):
-                raise ConfigurationError(f"callbacks holds {callback!r}, which is no instance of structlit.Callback.")
-            check_hook_names(callback)
+        callbacks = as_callbacks(given)
+        _check_callbacks(callbacks)
         if self.fast_dev_run:
             return [callback for callback in callbacks if not isinstance(callback, ModelCheckpoint)]
         if any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
@@ -95,25 +103,61 @@ class Engine(Settings):
 
     def validate(
         self,
-        model: TaskModule,
+        model: TaskModule | None = None,
         dataloaders: Any = None,
         *,
         ckpt_path: CkptPath = None,
+        verbose: bool = True,
         datamodule: DataModule | None = None,
     ) -> dict[str, float]:
-        """Run `validation_step` over every sample once, with the checkpoint's weights or else the module's."""
-        return dict(self._call("validate", evaluate_alone, model, [dataloaders], datamodule, ckpt_path))
+        """Run `validation_step` over every sample once, with the checkpoint's weights or else the module's.
+
+        Without `model`, it takes the last `fit`'s module and data module, and by default the best checkpoint.
+        """
+        loop = partial(evaluate_alone, verbose=verbose)
+        return dict(self._evaluate("validate", loop, model, dataloaders, datamodule, ckpt_path))
 
     def test(
         self,
-        model: TaskModule,
+        model: TaskModule | None = None,
         dataloaders: Any = None,
         *,
         ckpt_path: CkptPath = None,
+        verbose: bool = True,
         datamodule: DataModule | None = None,
     ) -> dict[str, float]:
         """As `validate`, with `test_step`."""
-        return dict(self._call("test", evaluate_alone, model, [dataloaders], datamodule, ckpt_path))
+        loop = partial(evaluate_alone, verbose=verbose)
+        return dict(self._evaluate("test", loop, model, dataloaders, datamodule, ckpt_path))
+
+    def predict(
+        self,
+        model: TaskModule | None = None,
+        dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        return_predictions: bool | None = None,
+        *,
+        ckpt_path: CkptPath = None,
+    ) -> Any:
+        """The outputs of `predict_step`, on the CPU: a list that, joined, holds every sample once and in order.
+
+        Several loaders give a list of such lists, and a MultiDataModule a dict of them by name. With
+        `return_predictions=False` nothing is kept. The other arguments are as in `validate`.
+        """
+        loop = partial(predict, keep=return_predictions is None or bool(return_predictions))
+        return self._evaluate("predict", loop, model, dataloaders, datamodule, ckpt_path)
+
+    def _evaluate(
+        self, stage: str, loop: Callable[..., Any], module: Any, loaders: Any, datamodule: Any, ckpt_path: CkptPath
+    ) -> Any:
+        if module is None:
+            if self._fitted is None:
+                raise ConfigurationError(f"{stage} got no module, and this Engine has not fitted one. Pass it first.")
+            module = self._fitted[0]
+            datamodule = self._fitted[1] if loaders is None and datamodule is None else datamodule
+            if ckpt_path is None and (policy := self.checkpoint_callback):
+                ckpt_path = "best" if policy.best_model_score is not None else "last"
+        return self._call(stage, loop, module, [loaders], datamodule, ckpt_path)
 
     def _call(
         self,
@@ -128,8 +172,12 @@ class Engine(Settings):
             datamodule, loaders[0] = loaders[0], None
         _check_call(stage, module, loaders, datamodule)
         call = _Call(self, stage, loop, module, loaders, datamodule, ckpt_path)
-        outcome: _Outcome = launch(call, self._strategy._needs_process_group)
+        reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
+        with noting_failure(self) if reports else nullcontext():
+            outcome: _Outcome = launch(call, self._strategy._needs_process_group)
         self._progress, self._board, self.run_dir = outcome.progress, outcome.board, outcome.run_dir
+        if stage == "fit":
+            self._fitted = module, datamodule
         if outcome.data_state:
             datamodule.load_state_dict(outcome.data_state)
         if outcome.signal:
@@ -172,6 +220,20 @@ class Engine(Settings):
         return self.global_rank == 0
 
 
+def _with_inner(callbacks: list[Callback]) -> list[Callback]:
+    return callbacks + [inner for each in callbacks if isinstance(each, Evaluator) for inner in each.callbacks]
+
+
+def _check_callbacks(callbacks: list[Callback]) -> None:
+    for callback in _with_inner(callbacks):
+        check_hook_names(callback)
+    if sum(isinstance(callback, EMA) for callback in callbacks) > 1:
+        raise ConfigurationError("callbacks holds more than one EMA, but evaluation can use only one average. Keep one.")
+    prefixes = [callback.prefix for callback in callbacks if isinstance(callback, Evaluator)]
+    if shared := [prefix for prefix in prefixes if prefixes.count(prefix) > 1]:
+        raise ConfigurationError(f"Two Evaluators have the prefix {shared[0]!r}. Give each its own.")
+
+
 def _check_call(stage: str, module: Any, loaders: list[Any], datamodule: Any) -> None:
     if not isinstance(module, TaskModule):
         raise ConfigurationError(
@@ -182,12 +244,18 @@ def _check_call(stage: str, module: Any, loaders: list[Any], datamodule: Any) ->
             raise ConfigurationError(f"datamodule is a {type(datamodule).__name__}. Subclass structlit.DataModule.")
         if any(loader is not None for loader in loaders):
             raise ConfigurationError(f"{stage} got both a DataModule and a loader. Pass one or the other.")
-        check_hook_names(datamodule)
+        parts = datamodule.datamodules.values() if isinstance(datamodule, MultiDataModule) else ()
+        for part in (datamodule, *parts):
+            check_hook_names(part)
     require_step(module, _STEP_OF[stage], f"which {stage} needs")
     check_hook_names(module)
     if stage == "fit" and not defines(module, "configure_optimizers"):
         raise ConfigurationError(
             f"{type(module).__name__} has no configure_optimizers, which fit needs. Define it to return an optimizer."
+        )
+    if stage == "predict" and not (defines(module, "predict_step") or defines(module, "forward")):
+        raise ConfigurationError(
+            f"{type(module).__name__} has neither predict_step nor forward. Define predict_step(self, batch, batch_idx)."
         )
 
 
@@ -222,9 +290,14 @@ class _Call(Job):
         )
         if self.stage == "fit" and (run.max_epochs, settings.max_epochs) == (1, None):
             run.display.note("Training for one epoch. Set max_epochs, max_steps or max_time for more.")
-        result = self.loop(run, *self.loaders, self.ckpt_path)
+        extras = Extras(run)
+        run.evaluate_extra = extras if extras.evaluators and self.stage == "fit" else None
+        with closing(extras):
+            result = self.loop(run, *self.loaders, self.ckpt_path)
         outcome = _Outcome(result, run.progress, run.board, run_dir, run.votes.signal)
         if hand_back:
+            for callback in run.callbacks:
+                callback._release()
             strategy._release()
             outcome.data_state = {} if self.datamodule is None else self.datamodule.state_dict()
         return outcome
@@ -243,4 +316,4 @@ class _Call(Job):
         return [*self.changed(), self.settings, *self.settings._loggers, *filter(None, [self.datamodule])]
 
     def changed(self) -> list[Any]:
-        return list(self.settings._callbacks)
+        return _with_inner(self.settings._callbacks)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from structlit.errors import ConfigurationError
 from structlit.task import TaskModule
 from structlit.task.trainer import Trainer
 
@@ -85,3 +86,22 @@ class Callback:
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: dict[str, Any]) -> None: ...
     def on_load_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: dict[str, Any]) -> None: ...
+
+    # The rest serves the built-in callbacks, and may change.
+
+    def _after_update(self, trainer: Any, pl_module: TaskModule) -> None:
+        """Once for each step, before the schedulers. It must not stop the run, as no vote follows."""
+
+    def _after_evaluation(self, trainer: Any, pl_module: TaskModule, complete: bool) -> None:
+        """A validation or an Evaluator has synced its values: before its end hooks, and `complete` after them."""
+
+    def _release(self) -> None:
+        """In a worker that is about to hand the callback back: keep nothing that needs the other ranks."""
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise ConfigurationError(f"callbacks holds {callback!r}, which is no instance of structlit.Callback.")
+    return callbacks

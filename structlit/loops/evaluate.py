@@ -1,14 +1,17 @@
 """Validation and test: every sample once, with training left exactly as it was found."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from structlit import rng
+from structlit.callbacks.ema import EMA
+from structlit.checkpoint.average import use_average
 from structlit.data.feed import Feed
 from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
@@ -23,6 +26,10 @@ from structlit.run.resume import CkptPath
 from structlit.run.run import Run
 
 Feeds = list[tuple[str, Feed]]
+Change = Callable[[Any], AbstractContextManager[Any]]
+"""Takes the module, and changes it for as long as the context lasts."""
+ABSENT = object()
+"""The output of a round in which this rank has no batch."""
 
 
 @dataclass
@@ -36,61 +43,106 @@ class Evaluation:
     """At most so many rounds from each loader."""
     interruptible: bool = False
     """Whether a stop signal ends it early, for a resumed run to repeat."""
+    context: Change | None = None
+    consume: Callable[[int, Iterator[Any]], None] | None = None
+    """Takes a loader's index and exhausts this rank's outputs, which are computed as they are asked for."""
+    note_done: Callable[[], None] | None = None
+    """Records that `fit` has had it, before the hooks that might save a checkpoint."""
 
     def hook(self, name: str) -> Any:
         return getattr(self.hooks, f"on_{self.kind}_{name}")
 
 
-def evaluate_alone(run: Run, given: Any, ckpt_path: CkptPath) -> dict[str, float]:
+def evaluate_alone(run: Run, given: Any, ckpt_path: CkptPath, verbose: bool = True) -> dict[str, float]:
     """`Engine.validate` and `Engine.test`."""
     kind = "validation" if run.stage == "validate" else "test"
     with evaluation_session(run, given, ckpt_path, "val" if kind == "validation" else "test"):
         metrics = evaluate(run, Evaluation(kind, run.val_feeds, run.hooks)) or {}
-        run.display.results(metrics)
+        if verbose:
+            run.display.results(metrics)
     return metrics
 
 
 @contextmanager
-def evaluation_session(run: Run, given: Any, ckpt_path: CkptPath, kind: str) -> Iterator[None]:
+def evaluation_session(
+    run: Run, given: Any, ckpt_path: CkptPath, kind: str, adapt: Callable[[Any], Any] = lambda loaders: loaders
+) -> Iterator[None]:
     """A call that builds no optimizer. Its feeds are in `run.val_feeds`."""
     with rng.forked(run.world.device), session(run, ckpt_path) as start:
         loaders = loader_of(run, given, kind)
         if loaders is None:
             raise ConfigurationError(f"{run.stage} has no data. Pass a loader, or define {kind}_dataloader.")
         context = feed_context(run, kind)
-        run.val_feeds = [] if context.limit == 0 else open_evaluation_feeds(loaders, context)
-        if checkpoint := resume.load(run, start.candidates):
-            state.restore_weights(run, checkpoint.state(), checkpoint.folder)
+        run.val_feeds = [] if context.limit == 0 else open_evaluation_feeds(adapt(loaders), context)
+        _load(run, start.candidates)
         open_loggers(run, None)
         yield
+
+
+def _load(run: Run, candidates: resume.Candidates) -> None:
+    if (checkpoint := resume.load(run, candidates)) is None:
+        return
+    saved = checkpoint.state()
+    raw = use_average(saved)
+    # After `fit`, a stopper goes on saying how that ended, whichever checkpoint is looked at.
+    for key, callback in state.keyed(run.callbacks).items():
+        if callback._monitors:
+            saved["callbacks"].pop(key, None)
+    state.restore_weights(run, saved, checkpoint.folder)
+    if ema := _ema(run):
+        ema._raw = raw
+
+
+def _ema(run: Run) -> EMA | None:
+    return next((callback for callback in run.callbacks if isinstance(callback, EMA)), None)
 
 
 def evaluate(run: Run, evaluation: Evaluation) -> dict[str, float] | None:
     """Returns the synced metrics, or None if a signal cut it short. Every rank must call it."""
     meters = Meters(training=False)
-    with evaluating(run, meters), finishing(run, lambda: evaluation.hook("end")):
-        call(evaluation.hook("start"))
-        call(evaluation.hook("epoch_start"))
-        meters.commit_hooks(0)
-        for index, (suffix, feed) in enumerate(evaluation.feeds):
-            meters.suffix, meters.overall = suffix, feed.dataset_name is not None
-            for _ in run_steps(run, evaluation, feed, index):
-                pass
-            if len(evaluation.feeds) > 1:
-                meters.seal()
-        meters.suffix = ""
-        if evaluation.interruptible:
-            run.votes.hold()
-            if run.votes.signal:
+    with evaluating(run, meters, evaluation.context):
+        with finishing(run, lambda: evaluation.hook("end")):
+            call(evaluation.hook("start"))
+            call(evaluation.hook("epoch_start"))
+            meters.commit_hooks(0)
+            if not _run_loaders(run, evaluation, meters):
                 return None
-        return _conclude(run, evaluation, meters)
+            metrics = _conclude(run, evaluation, meters)
+            _tell_monitors(run, complete=False)
+        if evaluation.hook("end"):
+            metrics |= publish.sync_summary(run, meters, evaluation.prefix)
+            for metric in meters.clear():
+                metric.reset()
+            publish.write_row(run)
+        _tell_monitors(run, complete=True)
+    return metrics
+
+
+def _run_loaders(run: Run, evaluation: Evaluation, meters: Meters) -> bool:
+    """Returns False if a signal came."""
+    for index, (suffix, feed) in enumerate(evaluation.feeds):
+        meters.suffix, meters.overall = suffix, feed.dataset_name is not None
+        outputs = run_steps(run, evaluation, feed, index)
+        if evaluation.consume is None:
+            deque(outputs, maxlen=0)
+        else:
+            evaluation.consume(index, outputs)
+        if len(evaluation.feeds) > 1:
+            meters.seal()
+    meters.suffix, run.dataset_name = "", None
+    if evaluation.interruptible:
+        run.votes.hold()
+    return not (evaluation.interruptible and run.votes.signal)
 
 
 def _conclude(run: Run, evaluation: Evaluation, meters: Meters) -> dict[str, float]:
     metrics = publish.sync_summary(run, meters, evaluation.prefix)
     run.recovery.state = BROKEN
-    if evaluation.feeds is run.val_feeds and run.stage == "fit" and not run.sanity_checking:
-        run.progress.validated_step = run.progress.step
+    if run.stage == "fit" and not run.sanity_checking:
+        if evaluation.note_done is None:
+            run.progress.validated_step = run.progress.step
+        else:
+            evaluation.note_done()
     logged = meters.clear()
     if hook := evaluation.hook("epoch_end"):
         call(hook)
@@ -101,8 +153,13 @@ def _conclude(run: Run, evaluation: Evaluation, meters: Meters) -> dict[str, flo
     return metrics
 
 
-def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -> Iterator[tuple[int, Any]]:
-    """Run the step on this rank's batches of one loader, yielding each round's index and output."""
+def _tell_monitors(run: Run, complete: bool) -> None:
+    if run.stage == "fit" and not run.sanity_checking:
+        call(run.hooks.of(run.callbacks, "_after_evaluation"), complete)
+
+
+def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -> Iterator[Any]:
+    """Run the step on this rank's batches of one loader, yielding each round's output."""
     meters, pulse, signals = run.meters, run.world.pulse, run.votes.signals
     extra = len(evaluation.feeds) > 1
     step = taking(require_step(run.module, f"{evaluation.kind}_step", f"which {run.stage} needs"), 3, 2 + extra)
@@ -116,6 +173,7 @@ def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -
         run.dataset_name = feed.dataset_name
         if not window.present[0]:
             _join_in(run, feed, step, index, loader_index)
+            yield ABSENT
             continue
         batch, samples = window.fetch()
         if run.prepare_batch is not None:
@@ -131,7 +189,8 @@ def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -
         )
         meters.samples += samples
         pulse.beats += 1
-        yield index, output
+        run.display.batch(evaluation.kind, index + 1, feed.length)
+        yield output
         if may_leave and signals.received:
             break
     run.window = None
@@ -145,25 +204,46 @@ def _join_in(run: Run, feed: Feed, step: Callable[..., Any], index: int, loader_
 
 
 @contextmanager
-def evaluating(run: Run, meters: Meters) -> Iterator[None]:
-    """Switch to evaluation, and afterwards give each submodule its own mode back and training its generators."""
+def evaluating(run: Run, meters: Meters, change: Change | None = None) -> Iterator[None]:
+    """Switch to evaluation, and afterwards give training its weights, its modes and its generators back."""
+    with _training_set_aside(run, meters), torch.no_grad(), ExitStack() as stack:
+        run.strategy._sync_buffers(everything=True)
+        if run.stage == "fit" and (ema := _ema(run)):
+            stack.enter_context(ema._applied(run))
+        if change is not None:
+            manager = change(run.module)
+            if not isinstance(manager, AbstractContextManager):
+                raise ConfigurationError(
+                    f"An Evaluator's context returned a {type(manager).__name__}, which is no context manager. "
+                    "Decorate the function with contextlib.contextmanager."
+                )
+            manager.__enter__()
+            # It is told of no exception, so it restores the module even without a `finally`, and can hide nothing.
+            stack.callback(manager.__exit__, None, None, None)
+            run.strategy._sync_buffers(everything=True)
+        # First on the way out, so that the weights are put back into shards and not into gathered copies.
+        stack.callback(run.strategy._end_evaluation)
+        run.module.eval()
+        yield
+
+
+@contextmanager
+def _training_set_aside(run: Run, meters: Meters) -> Iterator[None]:
     began, device = time.perf_counter(), run.world.device
-    outer = run.meters, run.window, run.training_rng, run.training_modes
+    outer = run.meters, run.window, run.training_rng, run.training_modes, run.dataset_name
     generators, modes = rng.get_state(device), {part: part.training for part in run.module.modules()}
     run.meters, run.training_rng, run.training_modes = meters, outer[2] or generators, outer[3] or modes
-    run.strategy._sync_buffers(everything=True)
-    run.module.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
-        run.strategy._end_evaluation()
         # Through `train` as well, for modules that do more there than set the flag.
         run.module.train(modes[run.module])
         for part, training in modes.items():
             if part.training != training:
                 part.train(training)
+        for part, training in modes.items():
+            part.training = training
         rng.set_state(generators, device)
-        run.meters, run.window, run.training_rng, run.training_modes = outer
+        run.meters, run.window, run.training_rng, run.training_modes, run.dataset_name = outer
         if outer[2] is None:
             run.timings.evaluation += time.perf_counter() - began

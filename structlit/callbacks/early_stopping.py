@@ -1,0 +1,153 @@
+"""Stopping when a metric no longer improves."""
+
+import math
+from typing import Any
+
+from structlit.callbacks.base import Callback
+from structlit.errors import ConfigurationError, never_logged, warn
+from structlit.settings import check_choice, check_whole
+from structlit.task import TaskModule
+
+
+class EarlyStopping(Callback):
+    """Stops once `monitor` has not improved by more than `min_delta` in `patience` checks running.
+
+    Each new value is one check, and is the value over all ranks. It also stops at a value that is better than
+    `stopping_threshold`, worse than `divergence_threshold` or, with `check_finite`, NaN or infinite.
+    """
+
+    _monitors = True
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+        stopping_threshold: float | None = None,
+        divergence_threshold: float | None = None,
+        check_on_train_epoch_end: bool | None = None,
+        log_rank_zero_only: bool = False,
+    ) -> None:
+        if not isinstance(monitor, str) or not monitor:
+            raise ConfigurationError(f'EarlyStopping has monitor={monitor!r}. Name a logged value, such as "val_loss".')
+        check_choice("mode", mode, ("min", "max"))
+        check_whole("patience", patience, 0)
+        limits = {"stopping_threshold": stopping_threshold, "divergence_threshold": divergence_threshold}
+        for name, value in ({"min_delta": min_delta} | {n: v for n, v in limits.items() if v is not None}).items():
+            if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+                raise ConfigurationError(f"EarlyStopping has {name}={value!r}, but it must be a number.")
+        if min_delta < 0:
+            raise ConfigurationError(f"min_delta={min_delta}, but it is a size in either mode. Use {-min_delta}.")
+        self.monitor, self.min_delta, self.patience, self.mode = monitor, min_delta, patience, mode
+        self.verbose, self.strict, self.check_finite = verbose, strict, check_finite
+        self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
+        self.check_on_train_epoch_end = check_on_train_epoch_end
+        self._reset()
+
+    def _reset(self) -> None:
+        self.best_score = math.inf if self.mode == "min" else -math.inf
+        self.wait_count = 0
+        self.stopped_epoch = 0
+        self._score: float | None = None
+        self._step = -1
+        """The step that `_score` dates from."""
+        self._missed = False
+
+    @property
+    def state_key(self) -> str:
+        return f"EarlyStopping[{self.mode} {self.monitor}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._score is None:
+            return {}
+        counts = {"best_score": self.best_score, "wait_count": self.wait_count, "stopped_epoch": self.stopped_epoch}
+        return counts | {"score": self._score, "step": self._step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_score, self.wait_count = state_dict["best_score"], state_dict["wait_count"]
+        self.stopped_epoch, self._score, self._step = (state_dict[key] for key in ("stopped_epoch", "score", "step"))
+
+    def setup(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+        if stage == "fit":
+            self._reset()
+
+    def on_train_start(self, trainer: Any, pl_module: TaskModule) -> None:
+        # Judged anew, so that a stopped run stays stopped unless it is given more patience.
+        self._stop_if_due(trainer)
+
+    def _after_evaluation(self, trainer: Any, pl_module: TaskModule, complete: bool) -> None:
+        board = trainer.board
+        if trainer.closing:
+            return
+        if self.monitor not in board.values:
+            # An epoch may last the whole run, so a typo cannot always wait for its end.
+            in_training = any(self.monitor.startswith(name) for name in trainer.train_meters.meters)
+            if complete and not in_training and not trainer.hooks.on_train_epoch_end:
+                self._miss(trainer)
+        elif self.check_on_train_epoch_end is False or (self.check_on_train_epoch_end is None and self._is_new(trainer)):
+            self._check(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: TaskModule) -> None:
+        if self.monitor not in trainer.board.values:
+            self._miss(trainer)
+        elif self.check_on_train_epoch_end is None:
+            if self._is_new(trainer) or self.monitor not in trainer.board.summaries:
+                self._check(trainer)
+        elif self.check_on_train_epoch_end or not (trainer.val_feeds or trainer.evaluate_extra):
+            self._check(trainer)
+
+    def _is_new(self, run: Any) -> bool:
+        """Whether the monitor sums up an evaluation or epoch that has ended at this step."""
+        return self.monitor in run.board.summaries and run.board.steps[self.monitor] == run.progress.step
+
+    def _check(self, run: Any) -> None:
+        score, step = run.board.values[self.monitor], run.board.steps[self.monitor]
+        if step <= self._step:
+            return
+        self._score, self._step = score, step
+        if self._better(score, self.best_score, by=self.min_delta):
+            self.best_score, self.wait_count = score, 0
+            if self.verbose:
+                run.display.note(f"{self.monitor} improved to {score:.6g}.")
+        else:
+            self.wait_count += 1
+        self._stop_if_due(run)
+
+    def _better(self, one: float, other: float, by: float = 0.0) -> bool:
+        return one + by < other if self.mode == "min" else one - by > other
+
+    def _stop_if_due(self, run: Any) -> None:
+        if (score := self._score) is None:
+            return
+        if self.check_finite and not math.isfinite(score):
+            reason = f"is {score}"
+        elif self.stopping_threshold is not None and self._better(score, self.stopping_threshold):
+            reason = f"is {score:.6g}, past stopping_threshold={self.stopping_threshold}"
+        elif self.divergence_threshold is not None and self._better(self.divergence_threshold, score):
+            reason = f"is {score:.6g}, past divergence_threshold={self.divergence_threshold}"
+        elif self.wait_count >= max(self.patience, 1):
+            reason = f"has not improved on {self.best_score:.6g} in {self.wait_count} check(s)"
+        else:
+            return
+        run.should_stop, self.stopped_epoch = True, run.last_epoch
+        run.display.note(f"Stopping early: {self.monitor} {reason}.")
+
+    def _miss(self, run: Any) -> None:
+        """A typo ends the run in good order and is raised afterwards, so that it costs no training."""
+        validated = run.progress.validated_step >= 0 or not run.val_feeds
+        if self._missed or not validated or any(callback._logs_later for callback in run.callbacks):
+            return
+        self._missed = True
+        if self.strict:
+            run.should_stop = True
+        elif run.is_global_zero:
+            warn(str(never_logged("EarlyStopping", self.monitor, run.board.values)))
+
+    def on_train_end(self, trainer: Any, pl_module: TaskModule) -> None:
+        finished = trainer.failure is None and not trainer.votes.signal and trainer.progress.step > 0
+        if self.strict and finished and self.monitor not in trainer.board.values:
+            raise never_logged("EarlyStopping", self.monitor, trainer.board.values)

@@ -1,0 +1,203 @@
+"""An exponential moving average of the weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from structlit.callbacks.base import Callback
+from structlit.checkpoint.average import EMA_KEY
+from structlit.checkpoint.shards import is_distributed, split_like, whole
+from structlit.errors import CheckpointError, ConfigurationError
+from structlit.optim.unit import local
+from structlit.settings import check_whole
+from structlit.task import TaskModule
+from structlit.task.loading import clean_name
+
+Weights = dict[str, torch.Tensor]
+_Place = tuple[dict[str, Any], str]
+"""Where to find a tensor now. A module may replace a buffer, where it only ever changes a parameter in place."""
+
+
+class EMA(Callback):
+    """Averages parameters and buffers after each step: `average = decay * average + (1 - decay) * weights`.
+
+    Only training uses the raw weights. Every evaluation uses the average, and `fit` leaves it in the module.
+    It starts from the initial weights, or from those after `update_starting_at_step` steps.
+    """
+
+    def __init__(self, decay: float = 0.999, *, update_starting_at_step: int = 0) -> None:
+        if isinstance(decay, bool) or not isinstance(decay, int | float) or not 0 <= decay < 1:
+            raise ConfigurationError(f"EMA has decay={decay!r}, but it must be from 0 to below 1, such as 0.999.")
+        check_whole("update_starting_at_step", update_starting_at_step, 0)
+        self.decay, self.update_starting_at_step = decay, update_starting_at_step
+        self._forget()
+
+    def _forget(self) -> None:
+        self._average: Weights = {}
+        self._copied: list[str] = []
+        """The names that have no meaningful average: integers, and masks that hold infinities."""
+        self._raw: Weights | None = None
+        """The raw weights, while the module holds the average."""
+        self._groups: dict[tuple[bool, Any, Any], list[tuple[torch.Tensor, _Place]]] | None = None
+
+    @property
+    def state_key(self) -> str:
+        return EMA_KEY
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": dict(self._average), "copied": list(self._copied)} if self._average else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._forget()
+        self._average, self._copied = dict(state_dict["average"]), list(state_dict["copied"])
+
+    @contextmanager
+    def raw_weights(self, module: nn.Module) -> Iterator[None]:
+        """The module holds the raw weights inside this block. It serves as an Evaluator's `context`, and after fit."""
+        if self._raw is None:
+            yield
+            return
+        with _holding(module, self._raw):
+            yield
+
+    def setup(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+        if stage == "fit":
+            self._forget()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: TaskModule) -> None:
+        # No earlier, because start hooks may still load weights.
+        if not self._average:
+            self._start(trainer, pl_module)
+
+    def _start(self, run: Any, module: nn.Module) -> None:
+        live = _tensors(_places(module))
+        if run.progress.step < self.update_starting_at_step or any(map(nn.parameter.is_lazy, live.values())):
+            return
+        self._average = live
+        self._copied = [name for name, tensor in live.items() if not _can_average(tensor)]
+        self._bind(module)
+
+    def _bind(self, module: nn.Module) -> None:
+        """Give the average memory of its own, beside the weights that it follows."""
+        places = _places(module)
+        _check_fit(self._average, _tensors(places))
+        self._groups, own = defaultdict(list), {}
+        for name, (owner, key) in places.items():
+            live, copied = owner[key], name in self._copied
+            if id(live) not in own:
+                # In 16 bits, a step of a thousandth of the difference would be rounded away.
+                dtype = live.dtype if copied else torch.promote_types(live.dtype, torch.float32)
+                average = own[id(live)] = torch.empty_like(live, dtype=dtype, requires_grad=False)
+                _put(average, self._average[name])
+                self._groups[copied, live.device, live.dtype].append((local(average), (owner, key)))
+            self._average[name] = own[id(live)]
+
+    @torch.no_grad()
+    def _after_update(self, trainer: Any, pl_module: TaskModule) -> None:
+        if not self._average:
+            self._start(trainer, pl_module)
+            return
+        if self._groups is None:
+            self._bind(pl_module)
+        update = get_ema_multi_avg_fn(self.decay)
+        for (copied, _, _), group in (self._groups or {}).items():
+            averages, dtype = [average for average, _ in group], group[0][0].dtype
+            weights = [local(owner[key]) for _, (owner, key) in group]
+            if copied:
+                torch._foreach_copy_(averages, weights)
+            else:
+                update(averages, [each if each.dtype == dtype else each.to(dtype) for each in weights], None)
+
+    @contextmanager
+    def _applied(self, run: Any) -> Iterator[None]:
+        """The module holds the average inside this block, if that has begun. Every rank must enter it."""
+        if self._raw is not None or not self._average:
+            yield
+            return
+        with _holding(run.module, self._average) as self._raw:
+            try:
+                # Each rank has averaged its own running statistics, and checkpoints hold rank 0's.
+                run.strategy._sync_buffers(everything=True)
+                yield
+            finally:
+                self._raw = None
+
+    def on_train_end(self, trainer: Any, pl_module: TaskModule) -> None:
+        if trainer.failure is None and self._average:
+            trainer.strategy._sync_buffers(everything=True)
+            self._raw = _replace(_places(pl_module), self._average)
+            trainer.strategy._sync_buffers(everything=True)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: TaskModule, checkpoint: dict[str, Any]) -> None:
+        weights = checkpoint["state_dict"]
+        if trainer.stage != "fit":
+            # The module's weights are the ones in use, and need not be those that were averaged.
+            checkpoint["callbacks"].pop(EMA_KEY, None)
+        elif self._raw is not None:
+            weights.update({name: tensor for name, tensor in self._raw.items() if name in weights})
+
+    def _release(self) -> None:
+        self._groups = None
+        for weights in (self._average, self._raw or {}):
+            weights.update({name: whole(tensor).cpu() for name, tensor in weights.items()})
+
+
+def _places(module: nn.Module) -> dict[str, _Place]:
+    """The parameters and persistent buffers, by their names in a checkpoint."""
+    return {
+        # FSDP puts another object in a shard's place while the parameter is gathered, and an exception leaves it there.
+        clean_name(f"{path}.{key}".lstrip(".")): ({key: tensor} if is_distributed(tensor) else owner, key)
+        for path, part in module.named_modules(remove_duplicate=False)
+        for owner in (part._parameters, part._buffers)
+        for key, tensor in owner.items()
+        if tensor is not None and key not in part._non_persistent_buffers_set and tensor.layout == torch.strided
+    }
+
+
+def _tensors(places: dict[str, _Place]) -> Weights:
+    return {name: owner[key] for name, (owner, key) in places.items()}
+
+
+def _can_average(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return isinstance(tensor, nn.Parameter) or bool(local(tensor).isfinite().all())
+
+
+def _check_fit(weights: Weights, live: Weights) -> None:
+    if odd := [name for name, tensor in live.items() if name not in weights or weights[name].shape != tensor.shape]:
+        raise CheckpointError(
+            f"EMA holds no weights that fit {odd[0]!r}. Use it with the module that it has averaged, and build every "
+            "layer and buffer at its final size in __init__ or configure_model."
+        )
+
+
+@torch.no_grad()
+def _put(target: torch.Tensor, source: torch.Tensor) -> None:
+    local(target).copy_(local(split_like(source, target)))
+
+
+def _replace(places: dict[str, _Place], weights: Weights) -> Weights:
+    """Put `weights` in their places, and return a copy of those that were there."""
+    live = _tensors(places)
+    _check_fit(weights, live)
+    copies = {key: tensor.detach().clone() for key, tensor in {id(t): t for t in live.values()}.items()}
+    for name, tensor in live.items():
+        _put(tensor, weights[name])
+    return {name: copies[id(tensor)] for name, tensor in live.items()}
+
+
+@contextmanager
+def _holding(module: nn.Module, weights: Weights) -> Iterator[Weights]:
+    places = _places(module)
+    before = _replace(places, weights)
+    try:
+        yield before
+    finally:
+        for name, tensor in _tensors(places).items():
+            _put(tensor, before[name])

@@ -1,0 +1,83 @@
+"""Freezing parts of the module for some epochs, for fine-tuning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from structlit.callbacks.base import Callback
+from structlit.errors import ConfigurationError, suggest
+from structlit.settings import check_whole
+from structlit.task import TaskModule
+from structlit.task.loading import clean_name
+
+
+class Freeze(Callback):
+    """Keeps the named submodules or parameters frozen from `from_epoch` up to, and not including, `until_epoch`.
+
+    Their BatchNorm statistics stand still too. With `train_bn`, BatchNorm layers are left to train.
+    Give the optimizer all parameters from the start: it passes over the frozen ones.
+    """
+
+    def __init__(
+        self, names: str | Sequence[str], until_epoch: int | None = None, *, from_epoch: int = 0, train_bn: bool = False
+    ) -> None:
+        self.names = list(names) if isinstance(names, list | tuple) else [names]
+        if not self.names or not all(isinstance(name, str) and name for name in self.names):
+            raise ConfigurationError(
+                f'Freeze got a {type(names).__name__} that is not names. Name submodules, as in Freeze("backbone", 3).'
+            )
+        check_whole("from_epoch", from_epoch, 0)
+        if until_epoch is not None:
+            check_whole("until_epoch", until_epoch, from_epoch)
+        self.from_epoch, self.until_epoch, self.train_bn = from_epoch, until_epoch, train_bn
+
+    def on_fit_start(self, trainer: Any, pl_module: TaskModule) -> None:
+        named = (*pl_module.named_modules(remove_duplicate=False), *pl_module.named_parameters(remove_duplicate=False))
+        known = [clean_name(name) for name, _ in named if name]
+        for name in self.names:
+            if name not in known:
+                raise ConfigurationError(
+                    f"Freeze names {name!r}, but {type(pl_module).__name__} has no such submodule or parameter. "
+                    + suggest(name, known[:1000])
+                )
+        optimized = {id(parameter) for unit in trainer.units.values() for parameter in unit.parameters()}
+        if self.until_epoch is not None and optimized.isdisjoint(self._targets(trainer)):
+            raise ConfigurationError(
+                f"Freeze is to let {', '.join(map(repr, self.names))} train from epoch {self.until_epoch}, but no "
+                "optimizer has a trainable parameter of it. Leave the freezing to Freeze, and optimize all parameters."
+            )
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: TaskModule) -> None:
+        epoch = trainer.current_epoch
+        # All are asked, so that one does not thaw what another holds.
+        active = [each for each in trainer.callbacks if isinstance(each, Freeze) and each._holds(epoch)]
+        self._switch(trainer, frozen={key for each in active for key in each._targets(trainer)})
+
+    def on_fit_end(self, trainer: Any, pl_module: TaskModule) -> None:
+        self._switch(trainer, frozen=set())
+
+    def _holds(self, epoch: int) -> bool:
+        return self.from_epoch <= epoch and (self.until_epoch is None or epoch < self.until_epoch)
+
+    def _switch(self, run: Any, frozen: set[int]) -> None:
+        for key, target in self._targets(run).items():
+            setattr(target, "training" if isinstance(target, nn.Module) else "requires_grad", key not in frozen)
+
+    def _targets(self, run: Any) -> dict[int, Any]:
+        """The parameters and normalisation layers that it switches, by id. What `fit` found frozen stays so."""
+        module, first = run.module, run.first_switches
+        live = {id(p) for name, p in module.named_parameters() if first["requires_grad"].get(name)}
+        live |= {id(part) for name, part in module.named_modules() if first["training"].get(name)}
+        targets: list[Any] = []
+        for path, part in module.named_modules(remove_duplicate=False):
+            is_norm = isinstance(part, _NormBase)
+            if not (is_norm and self.train_bn):
+                own = part.named_parameters(path, recurse=False, remove_duplicate=False)
+                targets += [parameter for name, parameter in own if self._covers(name)]
+                targets += [part] if is_norm and self._covers(path) else []
+        return {id(target): target for target in targets if id(target) in live}
+
+    def _covers(self, name: str) -> bool:
+        return f"{clean_name(name)}.".startswith(tuple(f"{own}." for own in self.names))

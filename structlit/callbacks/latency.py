@@ -1,0 +1,64 @@
+"""What a model costs to run."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from structlit.callbacks.base import Callback
+from structlit.errors import warn
+from structlit.settings import check_whole
+from structlit.task import TaskModule
+
+
+class LatencyMonitor(Callback):
+    """Adds `parameters`, `latency_median_ms` and `latency_p95_ms` to the metrics of an evaluation.
+
+    A batch's latency is its step's time with the device synchronised, without loading or transfer. Each rank's
+    first `warmup_batches` of each loader are left out.
+    """
+
+    def __init__(self, warmup_batches: int = 3) -> None:
+        check_whole("warmup_batches", warmup_batches, 0)
+        self.warmup_batches = warmup_batches
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        """By the suffix of the loader's metrics."""
+        self._began = 0.0
+
+    def _start(self, trainer: Any, pl_module: TaskModule) -> None:
+        self._seconds = defaultdict(list)
+
+    def _start_batch(self, trainer: Any, pl_module: TaskModule, *batch: Any) -> None:
+        self._began = _now(pl_module.device)
+
+    def _end_batch(self, trainer: Any, pl_module: TaskModule, *batch: Any) -> None:
+        self._seconds[trainer.meters.suffix].append(_now(pl_module.device) - self._began)
+
+    def _report(self, trainer: Any, pl_module: TaskModule) -> None:
+        if trainer.sanity_checking:
+            return
+        values = {"parameters": float(sum(parameter.numel() for parameter in pl_module.parameters()))}
+        ranks = trainer.world.all_gather(self._seconds, "latencies")
+        for suffix in dict.fromkeys(suffix for theirs in ranks for suffix in theirs):
+            if warm := [seconds for theirs in ranks for seconds in theirs.get(suffix, [])[self.warmup_batches :]]:
+                median, slow = 1000 * np.percentile(warm, [50, 95])
+                values |= {f"latency_median_ms{suffix}": median, f"latency_p95_ms{suffix}": slow}
+            elif trainer.is_global_zero:
+                warn(
+                    f"There is no latency{suffix} to report, as no process had more batches than warmup_batches="
+                    f"{self.warmup_batches}. Lower it, or evaluate on more batches."
+                )
+        pl_module.log_dict(values, reduce_fx="max", batch_size=1)
+
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _start
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch  # type: ignore[assignment]
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _report
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+    return time.perf_counter()

@@ -1,0 +1,76 @@
+"""PredictionWriter: predictions as one ordered file for each data set."""
+
+import os
+import re
+from typing import Any
+
+from structlit.callbacks.base import Callback
+from structlit.callbacks.rows import FORMATS, JSONLines, Row
+from structlit.errors import ConfigurationError
+from structlit.settings import check_choice
+from structlit.storage import Location, redact
+from structlit.storage.draft import Draft
+from structlit.task import TaskModule
+
+_DATASET = "{dataset}"
+
+
+class PredictionWriter(Callback):
+    """Streams what `predict_step` returns to a .jsonl, .json or .csv file at a path or fsspec URL.
+
+    With several data sets, each has a file, with its name in the place of "{dataset}" or else before the suffix.
+    Pass `return_predictions=False` to `predict`, and memory stays flat.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], format: str | None = None, *, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise ConfigurationError(f'PredictionWriter has path={path!r}. Name a file, such as "predictions.jsonl".')
+        suffix = os.path.splitext(Location.of(path).name)[1].lower().lstrip(".")
+        if format is None and suffix not in FORMATS:
+            raise ConfigurationError(
+                f"PredictionWriter cannot tell a format from {redact(os.fspath(path))!r}. End the name with .jsonl, "
+                ".json or .csv, or pass format=."
+            )
+        self.path, self.format, self.storage_options = path, format or suffix, storage_options
+        check_choice("format", self.format, tuple(FORMATS))
+        self.paths: list[str] = []
+        """The files that the last `predict` completed, in the order of its loaders."""
+        self._files: list[Location] = []
+        self._drafts: dict[int, tuple[Draft, JSONLines]] = {}
+
+    def _open(self, run: Any, names: list[str]) -> None:
+        """Only rank 0 touches storage, so the ranks need share none."""
+        options = run.settings.storage_options if self.storage_options is None else self.storage_options
+        self.paths, self._files = [], [self._file(name, len(names) > 1, options) for name in names]
+        if len({file.url.casefold() for file in self._files}) < len(names):
+            raise ConfigurationError(f"Two of the data sets {names} would have the same file name. Rename one.")
+        if run.is_global_zero:
+            for index, file in enumerate(self._files):
+                self._drafts[index] = Draft(file, run.settings.timeout), FORMATS[self.format]()
+
+    def _file(self, name: str, several: bool, options: dict[str, Any] | None) -> Location:
+        path, name = os.fspath(self.path), re.sub(r"[^\w.=+-]|^\.", "_", name)
+        file = Location.of(path.replace(_DATASET, name), options)
+        if _DATASET in path or not several:
+            return file
+        stem, suffix = os.path.splitext(file.name)
+        return file.parent / f"{stem}-{name}{suffix}"
+
+    def _write(self, index: int, rows: list[Row]) -> None:
+        draft, form = self._drafts[index]
+        draft.write(form.text(rows).encode(errors="backslashreplace"))
+
+    def _commit(self, index: int) -> None:
+        if index in self._drafts:
+            draft, form = self._drafts[index]
+            draft.write(form.end().encode())
+            draft.commit()
+            del self._drafts[index]
+        self.paths.append(str(self._files[index]))
+
+    def teardown(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+        drafts, self._drafts = self._drafts, {}
+        for draft, _ in drafts.values():
+            draft.discard()
