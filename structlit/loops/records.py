@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ def recording(run: Run, survey: Survey | None) -> Iterator[None]:
         folder = folder if writable else None
     reporter, usage = None, None
     with ExitStack() as stack:
-        stack.callback(lambda: log.close(wait=run.failure is None))
+        stack.callback(_closing, run, lambda: log.close(wait=run.failure is None))
         with world.long_task():
             if folder is None:
                 log.close(wait=False)
@@ -48,7 +49,7 @@ def recording(run: Run, survey: Survey | None) -> Iterator[None]:
                 reporter = Reporter(run, folder, scrub)
                 run.logs.on_open = reporter.begin
         run.logs.attach(_context(run, folder, run_id, never_trained=survey is None or survey.run_id is None))
-        stack.callback(_finalize_loggers, run)
+        stack.callback(_closing, run, lambda: run.logs.finalize(status_of(run).replace("finished", "success")))
         try:
             yield
             run.display.close()
@@ -67,13 +68,26 @@ def recording(run: Run, survey: Survey | None) -> Iterator[None]:
         finally:
             log.write(f"{run.stage} {status_of(run)} at step {run.progress.step}")
             if reporter is not None:
-                with world.long_task():
-                    reporter.end(usage or own_usage(run))
+                _closing(run, lambda: reporter.end(usage or own_usage(run)))
 
 
-def _finalize_loggers(run: Run) -> None:
-    with run.world.long_task():
-        run.logs.finalize(status_of(run).replace("finished", "success"))
+def _closing(run: Run, close: Callable[[], None]) -> None:
+    try:
+        with run.world.long_task():
+            close()
+    except Exception as error:
+        if run.failure is None:
+            raise
+        mention("Closing the run's records", error)
+
+
+def mention(who: str, error: Exception) -> None:
+    """Tell of an exception that must not take the place of an earlier one, even where warnings are errors."""
+    text = f"{who} raised {type(error).__name__}: {error}, while an earlier exception was being handled."
+    try:
+        warn(text)
+    except Warning:
+        print(text, file=sys.stderr)
 
 
 def _context(run: Run, folder: RunFolder | None, run_id: str, never_trained: bool) -> LoggerContext:

@@ -14,8 +14,8 @@ from structlit.compiling import compiled
 from structlit.data.feed import FeedContext
 from structlit.data.transfer import cast, to_device
 from structlit.errors import warn
+from structlit.loops.records import mention, recording
 from structlit.loops.records import open_loggers as open_loggers
-from structlit.loops.records import recording
 from structlit.metrics.objects import safe_syncing
 from structlit.run import folder, restart
 from structlit.run.hooks import Hook, call, defines
@@ -213,7 +213,7 @@ def guarded(hook: Hook, *args: Any) -> None:
             function(*args)
         except Exception as error:
             name = getattr(getattr(function, "func", function), "__qualname__", "A hook")
-            warn(f"{name} raised {type(error).__name__}: {error}, while an earlier exception was being handled.")
+            mention(name, error)
 
 
 @contextmanager

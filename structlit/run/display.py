@@ -90,7 +90,7 @@ class Display:
     def _draw(self, batch: tuple[str, int, int | None] | None = None) -> float | None:
         """Draw the bar where one can be drawn, and return the seconds until it is next due."""
         stream = uncaptured(sys.stderr)
-        notebook = type(stream).__module__.startswith("ipykernel")
+        notebook = _is_notebook(stream)
         if not (self._enabled and stream and (notebook or stream.isatty())):
             return None
         head, tail, fraction = self._status(batch)
@@ -170,8 +170,12 @@ class Display:
     def note(self, text: str) -> None:
         self.log.write(text)
         if self._enabled and (stream := uncaptured(sys.stderr)):
-            notebook = type(stream).__module__.startswith("ipykernel")
-            self.print(text, file=uncaptured(sys.stdout) if notebook else stream, flush=True)
+            try:
+                self.print(text, file=uncaptured(sys.stdout) if _is_notebook(stream) else stream, flush=True)
+            except OSError as error:
+                # A terminal that has hung up, or a reader that has left, is no reason to end a run.
+                self._enabled, self._bar = False, None
+                self.log.write(f"Progress is no longer printed, because of {type(error).__name__}: {error}")
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self._bar is not None:
@@ -189,6 +193,10 @@ class Display:
             self._draw()
             self._bar.close()
         self._bar, self._training, self._next = None, False, math.inf
+
+
+def _is_notebook(stream: Any) -> bool:
+    return type(stream).__module__.startswith("ipykernel")
 
 
 def _columns(stream: Any) -> int:

@@ -157,7 +157,10 @@ def add_evaluation(run: "Run", folder: RunFolder) -> None:
     if content := earlier_report(folder, patience):
         entry = {"step": run.progress.step, "time": now(), "metrics": _numbers(run.board.values)}
         content["evaluations"][run.stage] = entry
-        retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+        try:
+            retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+        except StorageError as error:
+            warn(f"{error}. The report lacks the results of {run.stage}.")
 
 
 @contextmanager
