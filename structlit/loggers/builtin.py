@@ -88,12 +88,15 @@ class BuiltIn(Logger):
         held, self._held = self._held, None
         for write in held or ():
             write()
+        if state is None:
+            # Those given before the call. In `fit` they go out together with the module's.
+            self.log_hyperparams({})
 
     def _close(self, status: str) -> None:
         try:
             self._end(status)
         finally:
-            self._last_dir, self._context, self._held = self.log_dir, None, None
+            self._last_dir, self._context, self._held, self._hparams = self.log_dir, None, None, {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self._LIVE}

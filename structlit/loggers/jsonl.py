@@ -57,7 +57,7 @@ class JSONLinesLogger(FileLogger):
     def _write_metrics(self, metrics: dict[str, float], step: int) -> None:
         if self._file is not None:
             row = {"step": step} | {name: json_number(value) for name, value in metrics.items() if name != "step"}
-            self._file.append(json.dumps(row, ensure_ascii=False) + "\n")
+            self._file.append(json.dumps(row) + "\n")
 
     def _write_image(self, name: str, picture: Any, step: int) -> None:
         if self._courier and self._context and (folder := self._folder(self._context)):

@@ -30,8 +30,8 @@ def recording(run: Run, survey: Survey | None) -> Iterator[None]:
     scrub: Callable[[str], str] = redact
     folder, run_id = run.folder, run.folder.run_id if run.folder else ""
     if run.stage != "fit" or folder is None:
-        writable, run_id = world.from_rank_zero(lambda: (_may_add_to(run), run_id or uuid.uuid4().hex), "records")
-        folder = folder if writable else None
+        writable, new_id = world.from_rank_zero(lambda: (_may_add_to(run), uuid.uuid4().hex), "records")
+        folder, run_id = (folder, run_id or new_id) if writable else (None, new_id)
     reporter, usage = None, None
     with ExitStack() as stack:
         stack.callback(_closing, run, lambda: log.close(wait=run.failure is None))

@@ -28,12 +28,12 @@ class Display:
 
     def __init__(self, run: "Run") -> None:
         self._run = run
-        self.log = RankLog()
+        self.log = RankLog(before_output=self._erase)
         self.loaders: dict[str, Any] = {}
         """The user's loaders by kind, to describe."""
         self._enabled = run.settings.enable_progress_bar and run.world.rank == 0
         self._bar: Any = None
-        self._training = False
+        self._drawn = self._training = False
         self._next = 0.0
         self._began = self._last_line = time.perf_counter()
         self._line_step: int | None = None
@@ -109,6 +109,7 @@ class Display:
             self._bar = tqdm(total=1, file=file, bar_format=" ", leave=self._training, position=0, miniters=1)
         self._bar.bar_format, self._bar.ncols, self._bar.n = layout, columns, min(fraction or 0, 1)
         self._bar.refresh()
+        self._drawn = True
         return _NOTEBOOK_EVERY if notebook else _BAR_EVERY
 
     def _status(self, batch: tuple[str, int, int | None] | None) -> tuple[list[str], list[str], float | None]:
@@ -178,12 +179,15 @@ class Display:
                 self.log.write(f"Progress is no longer printed, because of {type(error).__name__}: {error}")
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        if self._bar is not None:
-            self._bar.clear()
-            print(*args, **kwargs | {"flush": True})
-            self._bar.refresh()
-        elif self._run.world.rank == 0:
+        if self._run.world.rank == 0:
+            self._erase()
             print(*args, **kwargs)
+
+    def _erase(self) -> None:
+        """Give other output a line of its own. The bar comes back with the next step."""
+        if self._drawn and (bar := self._bar) is not None:
+            self._drawn, self._next = False, 0.0
+            bar.clear()
 
     def close(self) -> None:
         step = self._run.progress.step

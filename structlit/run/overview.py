@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from structlit.data.feed import Feed, length_of
+from structlit.data.open import Mixture, loaders_in
 from structlit.run.reporter import device_name, strategy_name, usable_cores
 from structlit.run.text import counted, duration, figure, memory, table
 from structlit.run.usage import Usage
@@ -25,8 +26,10 @@ _ENDINGS |= {"signal": "Interrupted"}
 def overview(run: "Run", loaders: Mapping[str, Any]) -> str:
     world, feed, rounds = run.world, run.feed, run.settings.accumulate_grad_batches
     rows = [("optimizer", _optimizer(run, name)) for name in run.units]
-    rows.append(("training", _data(feed, loaders.get("train"))))
-    given = _each(loaders.get("val"))
+    sources = _data_loaders(loaders.get("train"))
+    rows.append(("training", _data(feed, sources[0][1] if len(sources) == 1 else None)))
+    rows += [("", name + _source(one)) for name, one in sources if len(sources) > 1]
+    given = loaders_in(loaders["val"]) if run.val_feeds and "val" in loaders else []
     for index, (suffix, val_feed) in enumerate(run.val_feeds):
         name = f"{suffix.lstrip('/')}: " if suffix else ""
         rows.append(("validation", name + _data(val_feed, given[index] if len(given) == len(run.val_feeds) else None)))
@@ -89,20 +92,18 @@ def _optimizer(run: "Run", name: str) -> str:
     return ", ".join(parts)
 
 
-def _each(loaders: Any) -> list[Any]:
-    """The loaders in what a user has passed, if that is a collection of DataLoaders; else the thing itself."""
-    named = getattr(loaders, "loaders", loaders)
-    items = list(named.values()) if isinstance(named, Mapping) else named
-    several = isinstance(items, list | tuple) and items and isinstance(items[0], DataLoader)
-    return list(items) if several else [loaders]
+def _data_loaders(loaders: Any) -> list[tuple[str, "DataLoader[Any]"]]:
+    """The DataLoaders in what a user has passed, each with its data set's name and a colon, if it has one."""
+    loaders = loaders.loaders if isinstance(loaders, Mixture) else loaders
+    named = {f"{name}: ": each for name, each in loaders.items()} if isinstance(loaders, Mapping) else {"": loaders}
+    return [(name, one) for name, each in named.items() for one in loaders_in(each) if isinstance(one, DataLoader)]
 
 
 def _data(feed: Feed, loader: Any) -> str:
     size = f" of {feed.batch_size}" if feed.batch_size else ""
     batches = f"batches{size}, number unknown" if feed.length is None else counted(feed.length, "batch") + size
     each = " on each process" if feed.context.world.size > 1 and feed.length is not None else ""
-    sources = [_source(one) for one in _each(loader) if isinstance(one, DataLoader)]
-    return "; ".join([*sources, batches + each])
+    return (f"{_source(loader)}; " if isinstance(loader, DataLoader) else "") + batches + each
 
 
 def _source(loader: "DataLoader[Any]") -> str:
@@ -139,7 +140,7 @@ def _peaks(usage: Usage) -> list[tuple[int | None, str]]:
 
 
 def _advice(run: "Run", loader: Any) -> str:
-    loaders = [one for one in _each(loader) if isinstance(one, DataLoader)]
+    loaders = [one for _, one in _data_loaders(loader)]
     cores = max(usable_cores() // run.world.local_size, 1)
     if not loaders:
         return "Load it with a DataLoader that has workers, or preprocess it once beforehand."

@@ -17,7 +17,8 @@ _LONGEST_LINE = 65536
 class RankLog:
     """Until it is opened, it holds lines back. Any thread may write to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_output: Callable[[], None]) -> None:
+        self._before_output = before_output
         self._file: Appender | None = None
         self._held: list[tuple[float, str]] | None = []
         self._lock = threading.RLock()
@@ -52,6 +53,10 @@ class RankLog:
             except StorageError as error:
                 warn(f"{error}. The log's last lines are missing.")
 
+    def announce_output(self) -> None:
+        if os.getpid() == self._pid:
+            self._before_output()
+
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Copy here what Python code writes to standard output and error."""
@@ -73,6 +78,7 @@ class _Tee:
         self.original, self._log, self._line = original, log, ""
 
     def write(self, text: str) -> Any:
+        self._log.announce_output()
         written = self.original.write(text)
         if isinstance(text, str):
             *lines, rest = (self._line + text).replace("\r\n", "\n").split("\n")

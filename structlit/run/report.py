@@ -31,8 +31,7 @@ def read_report(run_dir: Location) -> dict[str, Any] | None:
 
 
 def write_report(run_dir: Location, report: dict[str, Any]) -> None:
-    text = json.dumps(report, indent=1, ensure_ascii=False) + "\n"
-    (run_dir / REPORT).replace(text.encode(errors="backslashreplace"))
+    (run_dir / REPORT).replace(json.dumps(report, indent=1).encode() + b"\n")
 
 
 def is_live(report: dict[str, Any]) -> bool:

@@ -105,7 +105,8 @@ def test_mlflow_continues_one_run_across_resume_and_test():
         return MLFlowLogger(experiment_name="études", tracking_uri=Path("store").absolute().as_uri(), tags={"k": 1})
 
     fit(logger(), max_steps=4)
-    trainer = fit(last := logger(), module=Counting(lr=0.5), resume_with="new")
+    with pytest.warns(StructlitWarning, match="lr"):
+        trainer = fit(last := logger(), module=Counting(lr=0.5), resume_with="new")
     trainer.test(Counting(), loader(8, 4), ckpt_path="last")
     client = MlflowClient(Path("store").absolute().as_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("études").experiment_id])

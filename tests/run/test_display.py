@@ -23,7 +23,7 @@ from tests.support.tasks import Classifier, engine, loader, points, rows
 
 def fit(module=None, train=None, val=None, **options):
     trainer = engine(**{"enable_progress_bar": True, "run_dir": "run", "log_every_n_steps": 1, **options})
-    return trainer.fit(module or Classifier(), train or loader(40, 4), val, ckpt_path="auto")
+    return trainer.fit(module or Classifier(), loader(40, 4) if train is None else train, val, ckpt_path="auto")
 
 
 def on_terminal(function, columns=100):
@@ -74,16 +74,19 @@ class Talking(Classifier):
         self.log("a{b}", 0.5, prog_bar=True)
         if self.global_step == 4:
             self.print("hello")
+        if self.global_step == 6:
+            print("plain")
         return super().training_step(batch, batch_idx)
 
 
 def test_the_bar_shows_epoch_step_loss_rate_speed_and_time_left():
     frames, screen = on_terminal(lambda: fit(Talking(), val=loader(12, 4), max_epochs=2))
     loss = next(row["loss_step"] for row in rows("run") if row["step"] == 15)
-    pattern = rf"epoch 1  step 15/20 \|.{{10}}\| loss {loss:.4g}  lr 0.01  \S+ (steps/s|s/step)  0:\d\d:\d\d left  a\{{b\}} 0.5"
+    pattern = rf"epoch 1  step 15/20 \|.{{10}}\| loss {loss:.4g}  lr 0.01  "
+    pattern += r"\S+ (steps/s|s/step)  0:\d\d:\d\d left  a\{b\} 0.5"
     assert any(re.fullmatch(pattern, frame) for frame in frames), frames
     assert any("step 10/20" in frame and "validation 2/3" in frame for frame in frames)
-    assert "hello" in screen and steps_in(screen) == ["20/20"]
+    assert {"hello", "plain"} <= set(screen) and steps_in(screen) == ["20/20"]
     assert "\r" not in Path("run/logs/rank-0.log").read_bytes().decode()
 
 
