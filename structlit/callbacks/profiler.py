@@ -64,7 +64,7 @@ class Profiler(Callback):
         self._label("backward")
 
     def on_after_backward(self, trainer: Any, pl_module: TaskModule) -> None:
-        self._label(self._trace and self._trace.between)
+        self._label(self._trace.between if self._trace else None)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: TaskModule, optimizer: Optimizer) -> None:
         self._label("optimizer")

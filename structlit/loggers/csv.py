@@ -20,7 +20,7 @@ class CSVLogger(FileLogger):
 
     def _rewrite(self, keep: int | None = None, new: Iterable[str] = ()) -> None:
         context = self._context
-        folder = context and self._folder(context)
+        folder = self._folder(context) if context else None
         assert context is not None and folder is not None
         file = folder / "metrics.csv"
         if self._file is not None:

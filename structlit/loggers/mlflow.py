@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlparse
 
 from structlit.loggers.builtin import LoggerContext, require
 from structlit.loggers.jsonl import image_file
@@ -11,6 +12,7 @@ from structlit.loggers.tracker import Connection, Row, Tracker
 from structlit.loggers.values import flattened
 
 _ID_TAG = "structlit.run_id"
+_NAME_TAG = "structlit.name."
 _STATUSES = {"success": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _LONGEST_NAME, _LONGEST_VALUE = 200, 6000
 
@@ -76,16 +78,23 @@ class _Run(Connection):
     def __init__(self, client: Any, run: Any) -> None:
         self.experiment, self._id = client, run.info.run_id
         self._params = dict(run.data.params)
-        self._keys: dict[str, str] = {}
+        self._keys = {name: tag.removeprefix(_NAME_TAG) for tag, name in run.data.tags.items() if _NAME_TAG in tag}
+        self._keys |= {key: key for key in run.data.metrics}
+        self._in_files = urlparse(client.tracking_uri).scheme in ("", "file")
 
     def _key(self, name: str) -> str:
         """The name if MLflow takes it. Otherwise one like it, with a tag that holds the real one."""
         if name not in self._keys:
             parts = re.sub(r"[^\w/. :-]", "_", name)[:_LONGEST_NAME].split("/")
             key = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
-            if key != name:
+            # In a folder each key is a path, and "loss" cannot be both a file and the parent of "loss/a".
+            taken = self._keys.values() if self._in_files else ()
+            clash = any(other.startswith(f"{key}/") or key.startswith(f"{other}/") for other in taken)
+            if clash:
+                key = key.replace("/", "_")
+            if clash or key != name:
                 key += "_" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
-                self.experiment.set_tag(self._id, f"structlit.name.{key}", name)
+                self.experiment.set_tag(self._id, _NAME_TAG + key, name)
             self._keys[name] = key
         return self._keys[name]
 

@@ -49,7 +49,7 @@ def _is_secret(name: Any, value: Any) -> bool:
 
 
 def flattened(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in params.items():
         flat |= flattened(value, f"{prefix}{name}/") if isinstance(value, dict) and value else {prefix + name: value}
     return flat

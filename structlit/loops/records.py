@@ -116,9 +116,14 @@ def _may_add_to(run: Run) -> bool:
         # Two writers would spoil each other's files.
         run.display.note(f"{run.folder.location} seems to be in training, so {run.stage} writes nothing there.")
         return False
+    probe = run.folder.location / f"probe-{uuid.uuid4().hex}"
+
+    def try_writing() -> None:
+        probe.write(b"")
+        probe.remove()
+
     try:
-        probe = run.folder.location / f"probe-{uuid.uuid4().hex}"
-        retrying(lambda: (probe.write(b""), probe.remove()), "write to", run.folder.location, _FIRST_TRY)
+        retrying(try_writing, "write to", run.folder.location, _FIRST_TRY)
     except StorageError as error:
         warn(f"{error}. So {run.stage} goes on without writing to the run folder.")
         return False

@@ -14,6 +14,8 @@ from structlit.run.usage import Usage
 if TYPE_CHECKING:
     from structlit.run.run import Run
 
+_Batch = tuple[str, int, int | None]
+"""The kind of an evaluation, and its batches done and in all."""
 _BAR_EVERY, _NOTEBOOK_EVERY = 0.1, 0.5
 _NOTEBOOK_COLUMNS, _BAR_COLUMNS = 120, 10
 _LINE_EVERY, _EPOCH_LINE_EVERY = (10.0, 60.0), (1.0, 30.0)
@@ -33,7 +35,7 @@ class Display:
         """The user's loaders by kind, to describe."""
         self._enabled = run.settings.enable_progress_bar and run.world.rank == 0
         self._bar: Any = None
-        self._drawn = self._training = False
+        self._drawn = self._cramped = self._training = False
         self._next = 0.0
         self._began = self._last_line = time.perf_counter()
         self._line_step: int | None = None
@@ -61,13 +63,15 @@ class Display:
 
     def end_epoch(self) -> None:
         if self._line_step is None or time.perf_counter() >= self._last_line + self._gap(_EPOCH_LINE_EVERY):
-            self._write_line()
+            # What the bar has no room for would otherwise never be seen.
+            self._draw()
+            self._write_line(shown=self._cramped)
         self.step()
 
     def _gap(self, bounds: tuple[float, float]) -> float:
         return min(max((self._last_line - self._began) / 10, bounds[0]), bounds[1])
 
-    def _show(self, batch: tuple[str, int, int | None] | None = None) -> None:
+    def _show(self, batch: _Batch | None = None) -> None:
         now, step = time.perf_counter(), self._run.progress.step
         if self._training and self._steady is None and step > self._first_step:
             self._steady = (now, step)
@@ -79,15 +83,15 @@ class Display:
         if self._training and self._steady is None:
             self._next = now
 
-    def _write_line(self, batch: tuple[str, int, int | None] | None = None) -> None:
+    def _write_line(self, batch: _Batch | None = None, shown: bool = False) -> None:
         self._last_line = time.perf_counter()
         head, tail, _ = self._status(batch)
         line = "  ".join(head + tail)
         if self._training and batch is None:
             self._line_step = self._run.progress.step
-        self.note(line) if self._bar is None else self.log.write(line)
+        self.note(line) if shown or self._bar is None else self.log.write(line)
 
-    def _draw(self, batch: tuple[str, int, int | None] | None = None) -> float | None:
+    def _draw(self, batch: _Batch | None = None) -> float | None:
         """Draw the bar where one can be drawn, and return the seconds until it is next due."""
         stream = uncaptured(sys.stderr)
         notebook = _is_notebook(stream)
@@ -95,7 +99,9 @@ class Display:
             return None
         head, tail, fraction = self._status(batch)
         columns = _NOTEBOOK_COLUMNS if notebook else _columns(stream)
+        self._cramped = False
         while tail and len("  ".join(head + tail)) > columns:
+            self._cramped = True
             tail.pop()
         left, right = ("  ".join(parts).replace("{", "{{").replace("}", "}}") for parts in (head, tail))
         # The figures matter more than the picture, so that is what a narrow terminal goes without.
@@ -112,7 +118,7 @@ class Display:
         self._drawn = True
         return _NOTEBOOK_EVERY if notebook else _BAR_EVERY
 
-    def _status(self, batch: tuple[str, int, int | None] | None) -> tuple[list[str], list[str], float | None]:
+    def _status(self, batch: _Batch | None) -> tuple[list[str], list[str], float | None]:
         """What stands before the bar and after it, most important first, and how much of the bar is filled."""
         run, step = self._run, self._run.progress.step
         busy = [] if batch is None else [f"{batch[0]} {batch[1]}" + (f"/{batch[2]}" if batch[2] else "")]
@@ -154,7 +160,7 @@ class Display:
         speed = (step - first) / (now - since)
         left = min(math.inf if total is None else (total - step) / speed, self._run.votes.deadline - now)
         pace = [f"{figure(speed)} steps/s" if speed >= 1 else f"{figure(1 / speed)} s/step"]
-        return pace if left == math.inf or self._run.stop_reason else [*pace, f"{clock(max(left, 0))} left"]
+        return pace if left == math.inf or self._run.stop_reason else [f"{clock(max(left, 0))} left", *pace]
 
     def results(self, metrics: dict[str, float]) -> None:
         self.close()

@@ -120,6 +120,24 @@ def test_mlflow_continues_one_run_across_resume_and_test():
     assert np.array_equal(Image.open(client.download_artifacts(last.run_id, image.path, ".")), PIXELS)
 
 
+def test_mlflow_in_a_folder_keeps_names_that_are_each_others_prefix():
+    from mlflow import MlflowClient
+
+    values = {"a/b": 1.0, "a": 2.0, "c": 3.0, "c/d": 4.0, "../e//": 5.0, "f,g": 6.0, "f;g": 7.0}
+
+    class Names(Counting):
+        def on_train_end(self):
+            self.logger.log_metrics(dict(sorted(values.items(), reverse=self.global_step == 1)))
+
+    for steps in (1, 2):
+        fit(logger := MLFlowLogger(), module=Names(), max_steps=steps)
+    client = MlflowClient()
+    data = client.get_run(logger.run_id).data
+    keys = {data.tags.get(f"structlit.name.{key}", key): key for key in data.metrics}
+    for name, value in values.items():
+        assert [point.value for point in client.get_metric_history(logger.run_id, keys[name])] == [value, value]
+
+
 @pytest.mark.filterwarnings("ignore:The exception left")
 def test_mlflow_marks_a_failed_run_and_leaves_the_generators_alone():
     from mlflow import MlflowClient

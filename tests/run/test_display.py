@@ -83,7 +83,7 @@ def test_the_bar_shows_epoch_step_loss_rate_speed_and_time_left():
     frames, screen = on_terminal(lambda: fit(Talking(), val=loader(12, 4), max_epochs=2))
     loss = next(row["loss_step"] for row in rows("run") if row["step"] == 15)
     pattern = rf"epoch 1  step 15/20 \|.{{10}}\| loss {loss:.4g}  lr 0.01  "
-    pattern += r"\S+ (steps/s|s/step)  0:\d\d:\d\d left  a\{b\} 0.5"
+    pattern += r"\d+:\d\d left  \S+ (steps/s|s/step)  a\{b\} 0.5"
     assert any(re.fullmatch(pattern, frame) for frame in frames), frames
     assert any("step 10/20" in frame and "validation 2/3" in frame for frame in frames)
     assert {"hello", "plain"} <= set(screen) and steps_in(screen) == ["20/20"]
@@ -92,9 +92,11 @@ def test_the_bar_shows_epoch_step_loss_rate_speed_and_time_left():
 
 def test_the_bar_starts_where_a_resumed_run_stands_and_fits_a_narrow_terminal():
     fit(max_steps=13, enable_progress_bar=False)
-    frames, _ = on_terminal(lambda: fit(max_epochs=2), columns=45)
+    frames, screen = on_terminal(lambda: fit(max_epochs=2), columns=45)
     assert list(dict.fromkeys(steps_in(frames))) == [f"{step}/20" for step in range(13, 21)]
-    assert all(len(frame) < 45 and frame.endswith("lr 0.01") for frame in frames if frame.startswith("epoch"))
+    (whole,) = [line for line in screen if re.fullmatch(r"epoch 1  step 20/20 .* (steps/s|s/step)", line)]
+    bars = [frame for frame in frames if frame.startswith("epoch") and frame != whole]
+    assert all(len(frame) < 45 and frame.endswith("lr 0.01") for frame in bars)
 
 
 class Stream(IterableDataset):
@@ -125,13 +127,13 @@ def test_plain_lines_give_the_speed_and_time_left_of_this_call(capsys, monkeypat
     fit(max_epochs=2, callbacks=Tick(monkeypatch, 4))
     out, err = capsys.readouterr()
     loss = next(row["loss_step"] for row in rows("run") if row["step"] == 7)
-    assert f"epoch 0  step 7/20  loss {loss:.4g}  lr 0.01  4 s/step  0:00:52 left" in err.splitlines()
+    assert f"epoch 0  step 7/20  loss {loss:.4g}  lr 0.01  0:52 left  4 s/step" in err.splitlines()
     assert out == "" and "\r" not in err and steps_in(err.splitlines())[-1] == "20/20"
 
 
 def test_time_left_respects_max_time(capsys, monkeypatch):
     fit(max_steps=10**6, max_time=3600, callbacks=[Tick(monkeypatch, 600), StopAt(2)])
-    assert re.search(r"step 1/1000000 .* 0:[45]\d:\d\d left", capsys.readouterr().err)
+    assert re.search(r"step 1/1000000 .* [45]\d:\d\d left", capsys.readouterr().err)
 
 
 class StopAt(Callback):
