@@ -1,30 +1,92 @@
 """Forming the process groups of a job."""
 
-from datetime import timedelta
+import os
+import socket
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from structlit.distributed import World
-from structlit.launch.placement import Placement
+from structlit.errors import HangError
+from structlit.launch import placement
+from structlit.launch.launchers import Launch
+from structlit.launch.store import NEVER, listed, roll_call
+from structlit.launch.watchdog import RankWatchdog
+from structlit.settings import Settings
 
-# The watchdog decides what a hang is. The backends cannot tell one from a long download on another rank.
-_NEVER = timedelta(days=7)
-_calls = 0
-_host_group: tuple[Any, Any] = (None, None)
+_formed: tuple[Any, Any, Launch] | None = None
+"""The default group, our gloo group beside it, and this rank's place. They last for later calls."""
 
 
-def join(placement: Placement, device: torch.device, store: Any = None) -> World:
-    """Join the job, through `store` or else the launcher's variables. The groups last for later calls."""
-    global _calls, _host_group
+def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog, seconds: float) -> World:
+    """Wait up to `seconds` for all ranks, and return this call's view of the job. `store` is the call's own."""
+    global _formed
+    watchdog.pulse.long_tasks += 1
+    missing = roll_call(store, "arrived", launch.rank, launch.size, seconds)
+    watchdog.pulse.long_tasks -= 1
+    if missing:
+        raise HangError(
+            f"Rank {launch.rank} has waited {seconds:g} s for {listed('rank', missing)} to begin this call. "
+            "Every rank must make the same calls to the Engine, so put none under is_global_zero."
+        )
+    if not dist.is_initialized():
+        backend = "nccl" if placement.device_type(settings, launch.size) == "cuda" else "gloo"
+        own = dist.PrefixStore("groups", store)
+        dist.init_process_group(backend, store=own, rank=launch.rank, world_size=launch.size, timeout=NEVER)
+    if _formed is None or _formed[0] is not dist.group.WORLD:
+        host_group = dist.new_group(backend="gloo", timeout=NEVER)
+        _formed = dist.group.WORLD, host_group, _settle(launch, host_group)
+    _, host_group, launch = _formed
+    placement.check(launch, settings)
+    device = placement.device_of(settings, launch)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=_NEVER)
-    if _host_group[0] is not dist.group.WORLD:
-        _host_group = dist.group.WORLD, dist.new_group(backend="gloo", timeout=_NEVER)
-    _calls += 1
-    own_store = dist.PrefixStore(f"structlit/{_calls}", dist.distributed_c10d._get_default_store())
-    return World(device, **vars(placement), store=own_store, host_group=_host_group[1])
+    watchdog.start_up_is_over()
+    return World(
+        device,
+        rank=launch.rank,
+        size=launch.size,
+        local_rank=launch.local_rank or 0,
+        local_size=launch.local_size or 1,
+        node_rank=launch.node_rank or 0,
+        store=store,
+        host_group=host_group,
+        pulse=watchdog.pulse,
+        on_fault=watchdog.report,
+    )
+
+
+def _settle(launch: Launch, host_group: Any) -> Launch:
+    """Fill in what the launcher has not said, and take this rank's share of its machine's threads."""
+    machine, cpus = socket.gethostname(), placement.own_cpus()
+    world = World(torch.device("cpu"), launch.rank, launch.size, host_group=host_group)
+    everyone = world.all_gather((machine, cpus, launch.node_rank), "placement")
+    if "OMP_NUM_THREADS" not in os.environ:
+        # A launcher may have bound each rank to cores of its own.
+        sharing = sum(name == machine and bool(theirs & cpus) for name, theirs, _ in everyone)
+        torch.set_num_threads(placement.thread_share(sharing))
+    nodes = [name if node_rank is None else node_rank for name, _, node_rank in everyone]
+    own, distinct = nodes[launch.rank], list(dict.fromkeys(nodes))
+    return replace(
+        launch,
+        local_rank=nodes[: launch.rank].count(own) if launch.local_rank is None else launch.local_rank,
+        local_size=launch.local_size or nodes.count(own),
+        node_rank=distinct.index(own) if launch.node_rank is None else launch.node_rank,
+        nodes=launch.nodes or (len(distinct) if launch.local_size in (None, nodes.count(own)) else None),
+    )
+
+
+def keep_to_loopback() -> None:
+    """Gloo would otherwise listen at the address of the machine's name."""
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def leave() -> None:
+    global _formed
+    _formed = None
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -11,6 +11,7 @@ class Job(ABC):
     """A call, in a form that can be sent to other processes."""
 
     settings: Settings
+    stage: str
 
     @abstractmethod
     def execute(self, world: World, hand_back: bool = False) -> Any:

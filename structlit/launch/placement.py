@@ -1,21 +1,14 @@
-"""Which processes a job has, and which of them this one is."""
+"""Which processes a job has, which of them this one is, and what it runs on."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 
 from structlit.errors import ConfigurationError
+from structlit.launch.launchers import Launch, detect, number
 from structlit.settings import Settings, gpu_ids
-
-
-@dataclass(frozen=True)
-class Placement:
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    node_rank: int = 0
 
 
 def local_processes(settings: Settings) -> int:
@@ -23,28 +16,106 @@ def local_processes(settings: Settings) -> int:
 
 
 def job_size(settings: Settings) -> int:
-    placement = launched_as(settings)
-    return placement.size if placement else local_processes(settings) * (settings.num_nodes or 1)
+    launch = launched_as(settings)
+    return launch.size if launch else local_processes(settings) * own_nodes(settings)
 
 
-def device_of(settings: Settings, local_rank: int) -> torch.device:
-    ids = gpu_ids(settings)
-    if not ids:
-        return torch.device("cpu")
-    if not torch.cuda.device_count():
-        return torch.device("mps")
-    return torch.device("cuda", local_rank if settings.gpus is None else ids[local_rank])
-
-
-def launched_as(settings: Settings) -> Placement | None:
+def launched_as(settings: Settings) -> Launch | None:
     """This process's place, if a launcher has started it as one rank of a job."""
-    if not {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
+    launch = detect()
+    if dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if launch is None or (launch.rank, launch.size) != (rank, size):
+            launch = Launch("the process group", rank, size)
+    elif launch is None or _is_one_task_per_node(launch, settings):
         return None
-    rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    if (settings.processes or settings.gpus) and local_processes(settings) != local_size:
+    check(launch, settings)
+    return launch
+
+
+def _is_one_task_per_node(launch: Launch, settings: Settings) -> bool:
+    """Whether SLURM has given each node one task, which is to start that node's workers."""
+    wants_workers = local_processes(settings) > 1 or settings.max_restarts > 0
+    return launch.name == "SLURM" and (launch.size == 1 or (launch.local_size == 1 and wants_workers))
+
+
+def check(launch: Launch, settings: Settings) -> None:
+    """Refuse settings that contradict the launcher, as far as it has said."""
+    if settings.num_nodes and launch.nodes not in (None, settings.num_nodes):
         raise ConfigurationError(
-            f"The Engine asks for {local_processes(settings)} processes on each node, but the launcher started "
-            f"{local_size}. Make them equal, or leave gpus and processes out."
+            f"num_nodes={settings.num_nodes}, but {launch.name} has {launch.nodes}. "
+            "Make them equal, or leave num_nodes out."
         )
-    return Placement(rank, size, local_rank, local_size, int(os.environ.get("GROUP_RANK", 0)))
+    if not (settings.processes or settings.gpus) or (settings.gpus == "all" and _bound_to_one_gpu(launch)):
+        return
+    count, name = local_processes(settings), "processes" if settings.processes else "gpus"
+    asked = f"{name}={getattr(settings, name)!r} asks for {count} processes on each node"
+    if launch.local_size not in (None, count):
+        found = f"{launch.local_size} on this one"
+    elif launch.size % count or settings.num_nodes not in (None, launch.size // count):
+        found = f"{launch.size} in all" + (f" for num_nodes={settings.num_nodes}" if settings.num_nodes else "")
+    else:
+        return
+    raise ConfigurationError(f"{asked}, but {launch.name} has {found}. Make them equal, or leave {name} out.")
+
+
+def own_nodes(settings: Settings) -> int:
+    """How many nodes a job has whose workers we start ourselves."""
+    launch = detect()
+    if launch is None:
+        return settings.num_nodes or 1
+    if launch.size > 1:
+        check(replace(launch, size=launch.size * local_processes(settings), local_size=None), settings)
+    return launch.size if launch.size > 1 else settings.num_nodes or 1
+
+
+def own_node_rank(nodes: int) -> int:
+    if nodes == 1:
+        return 0
+    launch = detect()
+    rank = launch.rank if launch and launch.size > 1 else number("NODE_RANK")
+    if rank is None or rank >= nodes:
+        raise ConfigurationError(
+            f"num_nodes={nodes}, but NODE_RANK is {'not set' if rank is None else rank}. Run the script once on each "
+            f"node with NODE_RANK from 0 to {nodes - 1}, MASTER_ADDR and MASTER_PORT, or start it with srun, torchrun "
+            "or mpirun."
+        )
+    return rank
+
+
+def _bound_to_one_gpu(launch: Launch) -> bool:
+    """SLURM can give each task a GPU of its own, which is then all that the task sees."""
+    return launch.name == "SLURM" and torch.cuda.device_count() == 1
+
+
+def device_type(settings: Settings, size: int) -> str:
+    if not gpu_ids(settings):
+        return "cpu"
+    if torch.cuda.device_count():
+        return "cuda"
+    if size > 1 and settings.gpus:
+        raise ConfigurationError(f"gpus={settings.gpus!r}, but Apple's GPU cannot serve {size} ranks. Use processes.")
+    return "mps" if size == 1 else "cpu"
+
+
+def device_of(settings: Settings, launch: Launch) -> torch.device:
+    if (kind := device_type(settings, launch.size)) != "cuda":
+        return torch.device(kind)
+    if _bound_to_one_gpu(launch):
+        return torch.device("cuda", 0)
+    ids = gpu_ids(settings) if settings.gpus else list(range(torch.cuda.device_count()))
+    if (launch.local_size or 1) > len(ids):
+        raise ConfigurationError(
+            f"{launch.name} has {launch.local_size} processes on this node, but there are {len(ids)} GPUs. "
+            "Start one process for each GPU, or use gpus=0 to run on the CPU."
+        )
+    return torch.device("cuda", ids[launch.local_rank or 0])
+
+
+def own_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def thread_share(sharing: int) -> int:
+    """The threads for each of `sharing` ranks that run on this process's CPUs. Never more than it has now."""
+    return max(min(torch.get_num_threads(), len(own_cpus()) // sharing), 1)

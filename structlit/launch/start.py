@@ -5,20 +5,24 @@ from typing import Any
 import torch
 
 from structlit.distributed import World
-from structlit.launch import group
+from structlit.launch.external import run_as_rank
 from structlit.launch.job import Job
+from structlit.launch.launchers import Launch
 from structlit.launch.placement import device_of, job_size, launched_as
+from structlit.launch.watchdog import Watchdog
 
 
 def launch(job: Job, needs_process_group: bool) -> Any:
     settings = job.settings
-    if placement := launched_as(settings):
-        return job.execute(group.join(placement, device_of(settings, placement.local_rank)))
-    if job_size(settings) > 1 or needs_process_group:
+    if launched := launched_as(settings):
+        return run_as_rank(job, launched)
+    if job_size(settings) > 1 or needs_process_group or (settings.max_restarts and job.stage == "fit"):
         from structlit.launch.supervisor import supervise
 
         return supervise(job)
-    device = device_of(settings, 0)
+    device = device_of(settings, Launch("the Engine", 0, 1))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return job.execute(World(device))
+    watchdog = Watchdog(settings.timeout)
+    with watchdog.running():
+        return job.execute(World(device, pulse=watchdog.pulse, on_fault=watchdog.report))

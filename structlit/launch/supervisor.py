@@ -1,29 +1,28 @@
-"""Running a job in worker processes that this process starts, watches and ends."""
+"""Running a job in worker processes that this process starts, watches, restarts and ends."""
 
-import contextlib
-import json
+import itertools
 import os
-import signal
-import subprocess
+import re
 import sys
 import tempfile
-import time
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from contextlib import closing, suppress
+from typing import IO, Any
 
-import torch
 import torch.distributed as dist
 
-from structlit.errors import RankError
-from structlit.launch import numerics, payload
+from structlit.distributed import await_count
+from structlit.errors import ConfigurationError, HangError, RankError
+from structlit.launch import handback, numerics, payload
+from structlit.launch.faults import GRACE, Fault
 from structlit.launch.job import Job
-from structlit.launch.placement import Placement, local_processes
+from structlit.launch.launchers import Launch, meeting_place
+from structlit.launch.placement import local_processes, own_node_rank, own_nodes
+from structlit.launch.relay import Relay
 from structlit.launch.signals import StopSignals
+from structlit.launch.store import REUNION, START_UP, lasting, listed, patience, roll_call, serve
+from structlit.settings import Settings
 
-_WORKER = "import json, sys; from structlit.launch.worker import main; main(json.loads(sys.argv[1]))"
-_GRACE = 3.0
-"""Seconds that the ranks get for their clean-up once one has failed."""
+_calls = itertools.count()
 
 
 class RemoteTraceback(Exception):
@@ -31,73 +30,105 @@ class RemoteTraceback(Exception):
 
 
 def supervise(job: Job) -> Any:
-    """Returns what the job returns on rank 0, or raises what the first rank to fail raised."""
-    count = local_processes(job.settings)
-    with tempfile.TemporaryDirectory(prefix="structlit-") as name:
-        folder = Path(name)
-        shared = payload.send((job, numerics.capture()), job.parts(), job.shared(), str(folder / "job"))
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        workers: list[subprocess.Popen[bytes]] = []
+    """Returns what the job returns on this node's first rank, or raises what the first rank to fail raised."""
+    settings, signals = job.settings, StopSignals()
+    _check(settings)
+    count, nodes = local_processes(settings), own_nodes(settings)
+    node = own_node_rank(nodes)
+    ranks = [Launch("the Engine", node * count + i, nodes * count, i, count, node, nodes) for i in range(count)]
+    # Files without a name, so that nothing is left on disk however this process ends.
+    with tempfile.TemporaryFile() as sent, tempfile.TemporaryFile(buffering=0) as reply:
+        shared = payload.send((job, numerics.capture()), job.parts(), job.shared(), sent)
+        root, call = _meet(settings, ranks[0])
+        order = {"host": root.host, "port": root.port, "call": call, "job": sent.fileno(), "reply": reply.fileno()}
         try:
-            with StopSignals(lambda number: _signal(workers, number)).handled():
-                for rank in range(count):
-                    workers.append(_start(Placement(rank, count, rank, count), folder, store.port))
-                _watch(workers, folder, shared)
-        finally:
-            for worker in workers:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(worker.pid, signal.SIGKILL)
-                worker.communicate()
-        return payload.take_reply(str(folder / "reply"), shared)
+            with signals.handled():
+                fault = _attempts(settings, ranks, root, order, reply, signals)
+        except dist.DistError as error:
+            raise RankError(f"The launcher of node 0, at {root.host}:{root.port}, has gone.") from error
+        _part(root, call, ranks[0], patience(settings.timeout, REUNION) if fault is None else GRACE)
+        if fault is not None:
+            if fault.signal:
+                raise SystemExit(128 + fault.signal)
+            raised, cause = _exception(fault, shared)
+            raise raised from cause
+        result = handback.take_reply(reply, shared)
+    if signals.received and not getattr(result, "signal", 0):
+        # It came too late for the ranks' last vote.
+        raise SystemExit(128 + signals.received)
+    return result
 
 
-def _start(placement: Placement, folder: Path, port: int) -> "subprocess.Popen[bytes]":
-    order = {"folder": str(folder), "placement": asdict(placement), "host": "127.0.0.1", "port": port, "argv": sys.argv}
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
-        "PYTHONUNBUFFERED": "1",
-        "RANK": str(placement.rank),
-        "WORLD_SIZE": str(placement.size),
-        "LOCAL_RANK": str(placement.local_rank),
-        "LOCAL_WORLD_SIZE": str(placement.local_size),
-    }
-    environment.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // placement.local_size, 1)))
-    # A session of its own, so that Ctrl-C reaches each rank once, through the supervisor.
-    return subprocess.Popen(
-        [sys.executable, "-c", _WORKER, json.dumps(order)],
-        env=environment,
-        stdin=subprocess.PIPE,
-        start_new_session=True,
-    )
+def _check(settings: Settings) -> None:
+    if os.name != "posix":
+        raise ConfigurationError("The Engine starts workers on Linux and macOS only. Start the script with torchrun.")
+    if not settings.fast_dev_run and re.search(r"(^|::)memory://", str(settings.run_dir)):
+        raise ConfigurationError(
+            f"run_dir={settings.run_dir!r} lives in one process's memory, but this call runs in worker processes, "
+            "and all that they saved would be lost. Use a folder or a bucket."
+        )
 
 
-def _signal(workers: "list[subprocess.Popen[bytes]]", number: int) -> None:
-    for worker in workers:
-        worker.send_signal(number)
+def _meet(settings: Settings, first: Launch) -> tuple[Any, str]:
+    """The job's store, once the launchers of all nodes have come to it, and the prefix of this call's keys."""
+    nodes, node = first.nodes or 1, first.node_rank or 0
+    if nodes == 1:
+        return serve("127.0.0.1", 0), "call"
+    seconds, call = patience(settings.timeout, START_UP), f"call {next(_calls)}"
+    root = lasting(*meeting_place(one_node=False), node == 0, seconds)
+    store = dist.PrefixStore(call, root)
+    if store.add(f"claims/{node}", 1) > 1:
+        raise ConfigurationError(f"Two launchers have NODE_RANK={node}. Give each its own, from 0 to {nodes - 1}.")
+    shape = f"num_nodes={nodes}, {first.local_size} processes and max_restarts={settings.max_restarts}"
+    store.set(f"shape/{node}", shape)
+    if missing := roll_call(store, "launchers", node, nodes, seconds):
+        raise HangError(f"Waited {seconds:g} s for {listed('node', missing)} of {nodes}. Start the script on each.")
+    for other, theirs in enumerate(store.multi_get([f"shape/{other}" for other in range(nodes)])):
+        if theirs.decode() != shape:
+            _part(root, call, first, GRACE)
+            raise ConfigurationError(
+                f"This node has {shape}, but node {other} has {theirs.decode()}. Give all nodes the same settings."
+            )
+    return root, call
 
 
-def _watch(workers: "list[subprocess.Popen[bytes]]", folder: Path, shared: list[Any]) -> None:
-    faults = [folder / f"fault-{rank}" for rank in range(len(workers))]
-    while any(codes := [worker.poll() != 0 for worker in workers]):
-        if any(worker.returncode for worker in workers) or any(fault.exists() for fault in faults):
-            break
-        time.sleep(0.02)
-    if not any(codes):
-        return
-    deadline = time.monotonic() + _GRACE
-    while time.monotonic() < deadline and any(worker.poll() is None for worker in workers):
-        time.sleep(0.02)
-    for rank, worker in enumerate(workers):
-        # A death comes first: the survivors' exceptions are only their broken connections to it.
-        if worker.returncode and not faults[rank].exists():
-            code = worker.returncode
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise RankError(f"Rank {rank} {how}.")
-    reports = {rank: json.loads(fault.read_text()) for rank, fault in enumerate(faults) if fault.exists()}
-    rank = min(reports, key=lambda rank: reports[rank]["time"])
-    remote = RemoteTraceback(f"on rank {rank}:\n\n{reports[rank]['traceback']}")
-    try:
-        error = payload.take_reply(f"{faults[rank]}.error", shared)
-    except Exception:
-        error = RankError(f"Rank {rank} raised {reports[rank]['traceback'].strip().splitlines()[-1]}")
-    raise error from remote
+def _part(root: Any, call: str, first: Launch, seconds: float) -> None:
+    """Node 0 serves the store, so it stays until the others have read how the call has ended."""
+    with suppress(dist.DistError):
+        root.add(f"{call}/parted", 1)
+        if first.node_rank == 0:
+            await_count(root, f"{call}/parted", first.nodes or 1, seconds)
+
+
+def _attempts(
+    settings: Settings, ranks: list[Launch], root: Any, order: dict[str, Any], reply: IO[bytes], signals: StopSignals
+) -> Fault | None:
+    from structlit.launch.attempt import Attempt  # It needs fcntl, which Windows lacks.
+
+    seen: set[str] = set()
+    with closing(Relay()) as relay:
+        for restart in itertools.count(1):
+            reply.seek(0)
+            reply.truncate()
+            prefix = f"{order['call']}/attempt {restart}"
+            attempt = Attempt(dist.PrefixStore(prefix, root), ranks, relay, signals, settings.timeout)
+            fault = attempt.run(order | {"attempt": prefix, "timeout": settings.timeout})
+            if fault is None or fault.final or restart > settings.max_restarts:
+                break
+            if fault.signature in seen:
+                print(f"Not restarting again: this is the second time for {fault.signature}.", file=sys.stderr)
+                break
+            seen |= {fault.signature} - {""}
+            print(f"{fault.as_error()}\nRestart {restart} of {settings.max_restarts}.", file=sys.stderr, flush=True)
+    return fault
+
+
+def _exception(fault: Fault, shared: list[Any]) -> tuple[BaseException, Exception | None]:
+    """The rank's own exception if it can be rebuilt here, and its traceback as the cause."""
+    if fault.kind == "error" and fault.pickled:
+        # Its class may exist in the worker only. The text below then says all that it would have.
+        with suppress(Exception):
+            error = handback.unpack(fault.pickled, shared)
+            if fault.summary.startswith(f"Rank {fault.rank} raised {type(error).__name__}:"):
+                return error, RemoteTraceback(f"on rank {fault.rank}:\n\n{fault.trace}")
+    return fault.as_error(), None

@@ -1,0 +1,107 @@
+"""The worker processes of one node."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import Any
+
+from structlit.launch.launchers import Launch
+from structlit.launch.placement import thread_share
+from structlit.launch.relay import Relay
+
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; import json; from structlit.launch import boot; "
+    "boot.main(json.loads(sys.argv[1]))"
+)
+
+
+class Crew:
+    """Each worker leads a session of its own. So Ctrl-C reaches it once, and its subprocesses end with it."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._lifelines = ExitStack()
+
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
+    def start(self, launch: Launch, order: dict[str, Any]) -> None:
+        lifeline, held = os.pipe()
+        self._lifelines.callback(os.close, held)
+        warnings, out, err = self._relay.warnings(), self._relay.stream("stdout"), self._relay.stream("stderr")
+        order = order | {"launch": asdict(launch), "argv": sys.argv, "lifeline": lifeline, "warnings": warnings}
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        # The editable or relative route by which structlit was found may not be on the path any more.
+        path = [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
+        try:
+            worker = self._running[launch.rank] = subprocess.Popen(
+                [sys.executable, *flags, "-u", "-c", _PROGRAM, json.dumps(order), *path],
+                env=_environment(launch, order, relayed=out is not None or err is not None),
+                stdout=out,
+                stderr=err,
+                pass_fds=(lifeline, warnings, order["job"], order["reply"]),
+                start_new_session=True,
+            )
+            if hasattr(fcntl, "F_SETSIG"):
+                # Linux itself then kills the group when the pipe closes, even if a worker never lets go of the GIL.
+                fcntl.fcntl(lifeline, fcntl.F_SETOWN, -worker.pid)
+                fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        finally:
+            for descriptor in (lifeline, warnings, out, err):
+                if descriptor is not None:
+                    os.close(descriptor)
+
+    def send(self, number: int, ranks: tuple[int, ...] | None = None) -> None:
+        for rank, worker in list(self._running.items()):
+            if ranks is None or rank in ranks:
+                worker.send_signal(number)
+
+    def reap(self) -> dict[int, int]:
+        """The exit status of each rank that has ended since the last look."""
+        ended = {rank: code for rank, worker in self._running.items() if (code := worker.poll()) is not None}
+        for rank in ended:
+            # Its loader workers hold its connections open, which keeps the other ranks waiting.
+            _kill_group(self._running.pop(rank))
+        return ended
+
+    def end(self) -> None:
+        workers, self._running = list(self._running.values()), {}
+        for worker in workers:
+            _kill_group(worker)
+        self._lifelines.close()
+        for worker in workers:
+            # One that is stuck in a driver or on a dead mount cannot die yet, and must not hold up the report.
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(5)
+
+
+def _kill_group(worker: "subprocess.Popen[bytes]") -> None:
+    # macOS refuses a group that holds only zombies.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker.pid, signal.SIGKILL)
+
+
+def _environment(launch: Launch, order: dict[str, Any], relayed: bool) -> dict[str, str]:
+    """What torchrun would set, for the libraries that read it."""
+    place = {
+        "RANK": launch.rank,
+        "WORLD_SIZE": launch.size,
+        "LOCAL_RANK": launch.local_rank,
+        "LOCAL_WORLD_SIZE": launch.local_size,
+        "GROUP_RANK": launch.node_rank,
+        "GROUP_WORLD_SIZE": launch.nodes,
+        "MASTER_ADDR": order["host"],
+        "MASTER_PORT": order["port"],
+    }
+    environment = os.environ | {name: str(value) for name, value in place.items()}
+    environment.setdefault("OMP_NUM_THREADS", str(thread_share(launch.local_size or 1)))
+    if relayed:
+        environment["PYTHONIOENCODING"] = "utf-8"
+    return environment

@@ -1,0 +1,64 @@
+"""Running a call as one rank of a job that another launcher has started."""
+
+import atexit
+import itertools
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from structlit.errors import warn
+from structlit.launch import group
+from structlit.launch.job import Job
+from structlit.launch.launchers import Launch, meeting_place
+from structlit.launch.store import REUNION, START_UP, is_loopback, lasting, patience, second_line
+from structlit.launch.watchdog import RankWatchdog
+
+_calls = itertools.count()
+_group_is_ours = False
+
+
+def run_as_rank(job: Job, launch: Launch) -> Any:
+    settings = job.settings
+    if settings.max_restarts and launch.rank == 0:
+        warn(
+            f"max_restarts={settings.max_restarts} has no effect, because the processes belong to {launch.name}. Let "
+            'that restart or requeue them, with ckpt_path="auto", or start the script once on each node.'
+        )
+    seconds = patience(settings.timeout, REUNION if dist.is_initialized() else START_UP)
+    store = _open_store(launch, patience(settings.timeout, START_UP))
+    # torchrun's store outlives a restart, and the keys of the attempt before are still in it.
+    prefix = f"structlit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
+    line = dist.PrefixStore(prefix, second_line(store))
+    watchdog = RankWatchdog(settings.timeout, launch.rank, launch.size, line, pack=None)
+    atexit.unregister(group.leave)
+    with watchdog.running():
+        try:
+            world = group.join(launch, settings, dist.PrefixStore(prefix, store), watchdog, seconds)
+            result = job.execute(world)
+            # Rank 0 may take the store with it when it leaves.
+            world.barrier("end of the call")
+        except BaseException as error:
+            watchdog.report(error)
+            if launch.rank == 0 and isinstance(error, Exception):
+                watchdog.await_informed()
+            if cause := watchdog.cause_of(error):
+                raise cause from None
+            raise
+    if _group_is_ours:
+        # Not after a failure, when it could wait for ranks that have gone.
+        atexit.register(group.leave)
+    return result
+
+
+def _open_store(launch: Launch, seconds: float) -> Any:
+    global _group_is_ours
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    _group_is_ours = True
+    host, port = meeting_place(one_node=launch.nodes == 1)
+    if is_loopback(host):
+        group.keep_to_loopback()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return lasting(os.environ["MASTER_ADDR"], port, False, seconds)
+    return lasting(host, port, launch.rank == 0, seconds)

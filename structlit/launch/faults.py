@@ -1,0 +1,86 @@
+"""Why a job is ending, told to all its processes through the store."""
+
+import json
+import re
+import signal
+import traceback
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from structlit.errors import ConfigurationError, HangError, RankError
+
+GRACE = 7.0
+"""Seconds that ranks get for their clean-up, and for a checkpoint in flight, once one has failed."""
+_BROKEN_LINK = re.compile(r"gloo/transport|Connection (closed|reset) by|NCCL (error|communicator)")
+_LONGEST = 2**20
+"""The store refuses values of more than a few times this."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    """"error", "death", "hang", or "echo": a broken connection, which is only the effect of some other fault."""
+    summary: str
+    rank: int = -1
+    trace: str = ""
+    signature: str = ""
+    """Equal for two faults if the second is the first one again."""
+    final: bool = False
+    """Whether a restart is pointless."""
+    signal: int = 0
+    pickled: str = ""
+    silent: tuple[int, ...] = ()
+    """In a hang, the ranks that gave no account of themselves."""
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, step: int, pickled: str = "") -> "Fault":
+        name = type(error).__name__
+        return cls(
+            kind="echo" if is_echo(error) else "error",
+            summary=f"Rank {rank} raised {name}: {error}"[:_LONGEST],
+            rank=rank,
+            trace="".join(traceback.format_exception(error))[-_LONGEST:],
+            signature="" if is_echo(error) else f"{name} after step {step}",
+            final=isinstance(error, ConfigurationError) or not isinstance(error, Exception),
+            signal=signal.SIGINT if isinstance(error, KeyboardInterrupt) else 0,
+            pickled=pickled if len(pickled) < _LONGEST else "",
+        )
+
+    @classmethod
+    def of_exit(cls, rank: int, code: int) -> "Fault":
+        if code >= 0:
+            return cls("death", f"Rank {rank} exited with status {code} before the call had ended.", rank)
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        hint = " That is often the kernel's answer to a lack of memory." if name == "SIGKILL" else ""
+        return cls("death", f"Rank {rank} was killed by {name}.{hint}", rank, signal=-code)
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def loads(cls, text: bytes) -> "Fault":
+        return cls(**json.loads(text))
+
+    def as_error(self) -> Exception:
+        """For a process that does not have the exception itself."""
+        if self.kind == "hang":
+            return HangError(self.summary)
+        lead = "A rank has gone without a word, as a killed one does. " if self.kind == "echo" else ""
+        return RankError(f"{lead}{self.summary}\n\n{self.trace}".strip())
+
+
+def is_echo(error: BaseException | None) -> bool:
+    lost = dist.DistNetworkError | dist.DistStoreError
+    return isinstance(error, lost) or (isinstance(error, RuntimeError) and bool(_BROKEN_LINK.search(str(error))))
+
+
+def post(store: Any, fault: Fault) -> None:
+    """The first fault stands. A rank posts before it cleans up, and so before anyone can notice that it is gone."""
+    store.compare_set("echo" if fault.kind == "echo" else "cause", "", fault.dumps())
+    store.add("alarm", 1)
+
+
+def posted(store: Any) -> Fault | None:
+    return next((Fault.loads(store.get(key)) for key in ("cause", "echo") if store.check([key])), None)

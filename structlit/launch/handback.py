@@ -1,0 +1,240 @@
+"""Bringing what a job has changed back into the caller's own objects."""
+
+import base64
+import hashlib
+import io
+import types
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
+
+from structlit.errors import warn
+from structlit.launch import payload
+
+_GONE = object()
+_known: list[Any] = []
+
+
+@dataclass
+class _Changes:
+    owner: Any
+    new_class: type | None = None
+    assigned: dict[str, Any] = field(default_factory=dict)
+    mutated: dict[str, Any] = field(default_factory=dict)
+    """Still the same object in the worker, so the caller's is filled in place: it may have other references to it."""
+    deleted: list[str] = field(default_factory=list)
+
+
+class Ledger:
+    """A worker's record of the caller's objects as they arrived, so that only changes travel back."""
+
+    def __init__(self, shared: list[Any], changed: list[Any], replies: bool) -> None:
+        self._shared = shared
+        modules = [item for item in shared if isinstance(item, nn.Module)]
+        self._owners = list({id(owner): owner for owner in [*changed, *modules]}.values()) if replies else []
+        numbers = {id(item): number for number, item in enumerate(shared)}
+        pickler = _referring_to(shared)
+        self._before = [
+            (type(owner), {name: (item, _digest(item, pickler)) for name, item in _attributes(owner)})
+            for owner in self._owners
+        ]
+        frozen = [(n, p) for n, p in enumerate(shared) if replies and _is_weight(p) and not p.requires_grad]
+        self._frozen = {number: _digest(parameter.detach(), pickler) for number, parameter in frozen}
+        # A strategy may replace a parameter, and the old one must then be freed. So each is known by its place.
+        self._places = {
+            numbers[id(parameter)]: (module, name)
+            for module in modules
+            for name, parameter in module._parameters.items()
+            if id(parameter) in numbers
+        }
+        for number in self._places:
+            shared[number] = _GONE
+
+    def reply(self, value: Any, file: IO[bytes]) -> None:
+        shared = list(self._shared)
+        for number, (module, name) in self._places.items():
+            if (parameter := module._parameters.get(name)) is not None:
+                shared[number] = parameter
+        pickler = _referring_to(shared)
+        changes = [_changes(owner, *before, pickler) for owner, before in zip(self._owners, self._before, strict=True)]
+        weights = []
+        for number, item in enumerate(shared):
+            if _is_weight(item):
+                same = number in self._frozen and self._frozen[number] == _digest(item.detach(), pickler)
+                weights.append((item, None if same else item.detach(), item.requires_grad))
+        payload.dump((value, changes, weights), file, pickler)
+
+    def pack(self, error: BaseException) -> str:
+        """The exception as text for the store, or "" if it does not pickle and its traceback must do."""
+        file = io.BytesIO()
+        try:
+            payload.dump(error, file, _referring_to(self._shared))
+        except Exception:
+            return ""
+        return base64.b64encode(file.getvalue()).decode()
+
+
+def _is_weight(item: Any) -> bool:
+    return isinstance(item, nn.Parameter) and not is_lazy(item) and not item.is_meta
+
+
+def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
+    for name, item in vars(owner).items():
+        is_hook = name.startswith("_") and ("_hook" in name or name == "_compiled_call_impl")
+        if not (is_hook and isinstance(owner, nn.Module)):
+            yield name, item
+
+
+def _changes(owner: Any, old_class: type, before: dict[str, tuple[Any, bytes | None]], pickler: type) -> _Changes:
+    # A parametrization is a property of a class that torch makes for the one layer.
+    reclassed = type(owner) is not old_class and isinstance(owner, nn.Module) and is_parametrized(owner)
+    changes = _Changes(owner, type(owner) if reclassed else None, deleted=[n for n in before if n not in vars(owner)])
+    for name, item in _attributes(owner):
+        original, digest = before.get(name, (_GONE, b""))
+        if (now := _digest(item, pickler)) == digest:
+            continue
+        if now is None:
+            warn(f"{type(owner).__name__}.{name} cannot be sent back from the workers, so the caller's is unchanged.")
+        else:
+            (changes.mutated if item is original else changes.assigned)[name] = item
+    return changes
+
+
+def _digest(value: Any, pickler: type) -> bytes | None:
+    """Equal for equal contents; None if the value does not pickle."""
+    if type(value) in (bool, int, float, str, type(None)) or (type(value) in (dict, set) and not value):
+        return repr(value).encode()
+    total = hashlib.sha1(usedforsecurity=False)
+
+    class Hasher(pickler):
+        def reducer_override(self, value: Any) -> Any:
+            reduced = super().reducer_override(value)
+            if reduced is not NotImplemented or not isinstance(value, torch.Tensor):
+                return reduced
+            if type(value) not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided or value.is_quantized:
+                return NotImplemented
+            if not value.is_meta:
+                flat = value.detach().cpu().resolve_conj().contiguous().view(-1)
+                total.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+            return tuple, ((*value.shape, str(value.dtype), value.is_meta),)
+
+    try:
+        Hasher(types.SimpleNamespace(write=total.update)).dump(value)
+    except Exception:
+        return None
+    return total.digest()
+
+
+def _referring_to(shared: list[Any]) -> type:
+    """A pickler that sends the caller's objects back as references.
+
+    By value, a class would come back as a copy that overwrites the methods of the caller's.
+    """
+    numbers = {id(item): number for number, item in enumerate(shared)}
+
+    class Referrer(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if id(value) in numbers:
+                return _known_object, (numbers[id(value)],)
+            if isinstance(value, BaseException) and type(value).__reduce__ is BaseException.__reduce__:
+                # Pickle would call __init__ with the message, whatever arguments that really takes.
+                return _exception, (type(value), value.args), vars(value)
+            return super().reducer_override(value)
+
+    return Referrer
+
+
+def _known_object(number: int) -> Any:
+    return _known[number]
+
+
+def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
+
+
+def _load(file: IO[bytes], shared: list[Any]) -> Any:
+    global _known
+    _known = shared
+    try:
+        return payload.load(file)
+    finally:
+        _known = []
+
+
+def unpack(text: str, shared: list[Any]) -> Any:
+    return _load(io.BytesIO(base64.b64decode(text)), shared)
+
+
+def take_reply(file: IO[bytes], shared: list[Any]) -> Any:
+    """Read a reply, and put the weights and attributes in it into the caller's objects."""
+    file.seek(0)
+    value, changes, weights = _load(file, shared)
+    for parameter, data, requires_grad in weights:
+        if data is not None:
+            _set_weight(parameter, data)
+        parameter.requires_grad_(requires_grad)
+    for change in changes:
+        attributes = vars(change.owner)
+        if change.new_class is not None:
+            change.owner.__class__ = change.new_class
+        for name in change.deleted:
+            attributes.pop(name, None)
+        for name, item in (change.assigned | change.mutated).items():
+            current = attributes.get(name)
+            if name == "_buffers":
+                item.update({key: _beside(current.get(key), buffer) for key, buffer in item.items()})
+            if not (name in change.mutated and _fill(current, item)):
+                attributes[name] = _beside(current, item)
+    return value
+
+
+def _set_weight(parameter: Any, data: torch.Tensor) -> None:
+    if is_lazy(parameter):
+        parameter.materialize(data.shape, dtype=data.dtype)
+    if parameter.is_meta:
+        torch.utils.swap_tensors(parameter, nn.Parameter(data, requires_grad=False))
+    elif (parameter.shape, parameter.dtype) == (data.shape, data.dtype):
+        parameter.detach().copy_(data)
+    else:
+        parameter.data = data.to(parameter.device)
+
+
+def _beside(current: Any, item: Any) -> Any:
+    """A tensor goes to the device of the one that it replaces."""
+    tensors = type(current) is type(item) is torch.Tensor
+    return item.to(current.device) if tensors and not current.is_meta else item
+
+
+def _fill(current: Any, item: Any) -> bool:
+    """Give `current` the contents of `item`, if that can be done in place."""
+    kind: Any = type(item)
+    if type(current) is not kind:
+        return False
+    if kind in (torch.Tensor, np.ndarray):
+        if (current.shape, current.dtype) != (item.shape, item.dtype) or getattr(current, "is_meta", False):
+            return False
+        (current.detach() if kind is torch.Tensor else current)[...] = item
+    elif isinstance(item, dict | set | list | deque):
+        current.clear()
+        (current.extend if isinstance(item, list | deque) else current.update)(item)
+    elif kind.__new__ is object.__new__ and hasattr(item, "__dict__") and not _has_own_pickling(kind):
+        vars(current).clear()
+    else:
+        return False
+    if hasattr(item, "__dict__"):
+        vars(current).update(vars(item))
+    return True
+
+
+def _has_own_pickling(kind: type) -> bool:
+    """If so, its attributes may not be all there is to it."""
+    names = ("__slots__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+    return any(vars(base).get(name) for base in kind.__mro__[:-1] for name in names)

@@ -1,0 +1,119 @@
+"""Telling work from a hang, and describing a hang."""
+
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from types import FrameType
+
+from structlit.distributed import Pulse
+from structlit.launch.store import listed
+
+_COMPILERS = (
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/_inductor/codecache.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/compiler.py",
+    "triton/runtime/autotuner.py",
+)
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
+_WAITS = ("torch/distributed/", "torch/autograd/graph.py", "torch/nn/parallel/", "structlit/distributed.py")
+
+
+class Stillness:
+    """For how long a value has not changed. Time in which this process was itself suspended does not count."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seconds, self._looked = 0.0, time.monotonic()
+
+    def of(self, value: object) -> float:
+        now = time.monotonic()
+        self._seconds = self._seconds + min(now - self._looked, 2.0) if value == self._value else 0.0
+        self._value, self._looked = value, now
+        return self._seconds
+
+
+class Activity:
+    """Looks from another thread at the thread that made it."""
+
+    def __init__(self, pulse: Pulse, rank: int) -> None:
+        self._pulse, self._rank, self._thread = pulse, rank, threading.get_ident()
+        self._unmoved, self._noted = Stillness(), False
+
+    def is_at_work(self, patience: float) -> bool:
+        """Whether it has progressed since the last look, or has a reason not to."""
+        pulse = self._pulse
+        # Imports count, because torch leaves seconds of them to the first step.
+        seconds = self._unmoved.of((pulse.beats, pulse.collectives, len(sys.modules)))
+        if not seconds:
+            self._noted = False
+            return True
+        if pulse.long_tasks > 0 and not pulse.waiting:
+            if seconds > max(patience, 60) and not self._noted:
+                self._noted = True
+                note = f"Rank {self._rank} has spent {seconds:.0f} s in work that timeout does not limit. It goes on:"
+                print(note, self.status().stack, sep="\n", file=sys.stderr, flush=True)
+            return True
+        # In any thread, because the backward pass is compiled in autograd's.
+        files = (file for frame in sys._current_frames().values() for file in _files(frame))
+        return any(file.endswith(_COMPILERS + _DEBUGGERS) for file in files)
+
+    def status(self) -> "Status":
+        pulse, frame = self._pulse, sys._current_frames().get(self._thread)
+        # FSDP and the user's own collectives pass the pulse by.
+        inside = any(part in file for file in _files(frame)[:1] for part in _WAITS)
+        stack = "".join(traceback.format_stack(frame, limit=40)) if frame else ""
+        return Status(pulse.step, pulse.collectives, pulse.last_collective, pulse.waiting or inside, stack.rstrip())
+
+
+def _files(frame: FrameType | None) -> list[str]:
+    """Innermost first."""
+    return [each.f_code.co_filename.replace("\\", "/") for each, _ in traceback.walk_stack(frame)] if frame else []
+
+
+@dataclass(frozen=True)
+class Status:
+    step: int
+    collectives: int
+    last_collective: str
+    waiting: bool
+    stack: str
+
+
+def describe(statuses: list[Status | None], timeout: float) -> str:
+    """The report on a hang, from each rank's status; None for one that has not answered."""
+    head = f"No progress for {timeout:g} s."
+    advice = "If this is work and not a hang, raise the Engine's timeout, or set it to None."
+    if len(statuses) == 1 and (only := statuses[0]):
+        return f"{head} {advice}\n\nAfter step {only.step}, the run is at:\n{only.stack}"
+    alike: dict[Status | None, list[int]] = {}
+    for rank, status in enumerate(statuses):
+        alike.setdefault(status, []).append(rank)
+    # The odd ones out come first, and a thousand ranks with one stack share one entry.
+    entries = [_entry(status, ranks) for status, ranks in sorted(alike.items(), key=lambda item: len(item[1]))]
+    return "\n\n".join([f"{head} {_blame(statuses)} {advice}", *entries])
+
+
+def _entry(status: Status | None, ranks: list[int]) -> str:
+    who = listed("Rank", ranks)
+    if status is None:
+        return f"{who}: no answer. Dead, suspended, cut off, or inside a C call that holds the GIL."
+    last = f"last collective {status.last_collective!r} (number {status.collectives})"
+    return f"{who}: step {status.step}, {last}, {'waiting' if status.waiting else 'not waiting'}\n{status.stack}"
+
+
+def _blame(statuses: list[Status | None]) -> str:
+    known = {rank: status for rank, status in enumerate(statuses) if status is not None}
+    culprits = [rank for rank in range(len(statuses)) if rank not in known]
+    if not culprits:
+        if not any(status.waiting for status in known.values()):
+            return "No rank is waiting for another: each is stuck by itself."
+        fewest = min(status.collectives for status in known.values())
+        culprits = [rank for rank, status in known.items() if not status.waiting]
+        culprits = culprits or [rank for rank, status in known.items() if status.collectives == fewest]
+    if len(culprits) == len(statuses):
+        return "All ranks are waiting: they are in different collectives, or the network between them has failed."
+    return f"The others are waiting for {listed('rank', culprits)}."

@@ -1,0 +1,84 @@
+"""The key-value store at which a job's processes meet."""
+
+import math
+import socket
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+
+from structlit.distributed import await_count
+from structlit.errors import ConfigurationError, HangError
+
+NEVER = timedelta(days=7)
+"""The watchdog decides what a hang is. A backend cannot tell one from a long download on another rank."""
+START_UP = 600.0
+"""The least time that processes get to start and find each other, however short `timeout` is."""
+REUNION = 60.0
+"""The same for processes that have met before."""
+
+
+def patience(timeout: float | None, least: float = 0.0) -> float:
+    return math.inf if timeout is None else max(timeout, least)
+
+
+def is_loopback(host: str) -> bool:
+    # By spelling alone: a machine's own name often resolves to loopback there and nowhere else.
+    return host == "localhost" or host.startswith("127.")
+
+
+def serve(host: str, port: int) -> Any:
+    """Port 0 is any free one."""
+    try:
+        # Left to itself, the store listens on every interface.
+        listener = socket.create_server((host, port), backlog=1024) if is_loopback(host) else None
+        port = listener.getsockname()[1] if listener else port
+        descriptor = listener.detach() if listener else None
+        return dist.TCPStore(
+            host, port, None, True, NEVER, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor
+        )
+    except (OSError, dist.DistError) as error:
+        raise ConfigurationError(f"Cannot listen at {host}:{port}: {error}. Set MASTER_PORT to a free port.") from None
+
+
+def connect(host: str, port: int, seconds: float = START_UP) -> Any:
+    try:
+        store = dist.TCPStore(host, port, None, False, timedelta(seconds=min(seconds, NEVER.total_seconds())))
+    except dist.DistError as error:
+        raise HangError(
+            f"Nothing answered at {host}:{port} within {seconds:g} s. Check that the first node has started, and "
+            "that MASTER_ADDR and MASTER_PORT lead to it."
+        ) from error
+    store.set_timeout(NEVER)
+    return store
+
+
+@cache
+def lasting(host: str, port: int, serving: bool, seconds: float) -> Any:
+    """A store at a fixed address. It stays open, or a peer's next call could reach one that is about to close."""
+    return serve(host, port) if serving else connect(host, port, seconds)
+
+
+def second_line(store: Any) -> Any:
+    """Another connection to the store underneath, because a blocking call holds up all users of the first."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return connect(store.host, store.port) if isinstance(store, dist.TCPStore) else store
+
+
+def roll_call(store: Any, what: str, own: int, count: int, seconds: float) -> list[int]:
+    """Wait until all `count` processes have come to this point. Returns those that have not."""
+    store.set(f"{what}/{own}", "")
+    store.add(what, 1)
+    if await_count(store, what, count, seconds) >= count:
+        return []
+    return [index for index in range(count) if not store.check([f"{what}/{index}"])]
+
+
+def listed(noun: str, numbers: list[int]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 5"."""
+    present = set(numbers)
+    starts, ends = ([n for n in sorted(present) if n + step not in present] for step in (-1, 1))
+    spans = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    return f"{noun}{'s' * (len(present) > 1)} {spans}"
