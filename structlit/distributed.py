@@ -45,6 +45,8 @@ class World:
     notes: Any = None
     """A store that outlasts restarts of the workers, if there can be any."""
     host_group: Any = None
+    host_axes: Sequence[Any] = ()
+    """In a large job, this rank's line along each axis of a grid of ranks. Numbers are reduced along each in turn."""
     pulse: Pulse = field(default_factory=Pulse)
     on_fault: Callable[[BaseException], None] = lambda error: None
     """Tells the rest of the job that this rank has failed. It issues no collective."""
@@ -61,7 +63,7 @@ class World:
         return self._start_reduce(values, dist.ReduceOp.MAX, what)() if self.size > 1 else values
 
     def start_sum(self, values: list[float], what: str) -> Callable[[], list[float]]:
-        """Begin a sum over the ranks, and return the function that waits for it."""
+        """Begin a sum over the ranks, and return the function that waits for it. Every rank must call that too."""
         return self._start_reduce(values, dist.ReduceOp.SUM, what)
 
     def _start_reduce(self, values: list[float], op: Any, what: str) -> Callable[[], list[float]]:
@@ -69,11 +71,14 @@ class World:
         pulse = self.pulse
         pulse.collectives += 1
         pulse.last_collective = what
-        work = self.host_group.allreduce(buffer, op)
+        first, *others = self.host_axes or (self.host_group,)
+        work = first.allreduce(buffer, op)
 
         def wait() -> list[float]:
             pulse.waiting = True
             work.wait()
+            for axis in others:
+                axis.allreduce(buffer, op).wait()
             pulse.waiting = False
             return buffer.tolist()
 

@@ -26,10 +26,11 @@ class Attempt:
     def run(self, order: dict[str, Any]) -> Fault | None:
         """Returns the fault that ended it, on which all nodes agree, or None if it has succeeded."""
         try:
-            for launch in self._ranks:
-                self._crew.start(launch, order)
-            fault = self._watch()
-            self._let_finish(fault)
+            with self._crew.suspending():
+                for launch in self._ranks:
+                    self._crew.start(launch, order)
+                fault = self._watch()
+                self._let_finish(fault)
         except BaseException as error:
             summary = f"The launcher of node {self._node} was ended by {type(error).__name__}: {error}"
             faults.post(self._store, Fault("death", summary, final=True, signal=self._signals.received))
@@ -91,6 +92,8 @@ class Attempt:
             fault = Fault("death", f"The launcher and ranks of {listed('node', gone)} have gone.", final=True)
         stopping = int(self._store.get("signal")) if self._store.check(["signal"]) else 0
         # A rank that a signal has ended is a stop if the job was asked to stop, and otherwise a death.
-        stopped = stopping if fault.signal in STOP_SIGNALS else 0
+        # An interpreter that is interrupted while it starts exits with status 1.
+        early = fault.kind == "death" and not self._store.check(["begun"])
+        stopped = stopping if fault.signal in STOP_SIGNALS or early else 0
         fault = replace(fault, final=fault.final or bool(gone or stopping), signal=stopped)
         return Fault.loads(self._store.compare_set("verdict", "", fault.dumps()))

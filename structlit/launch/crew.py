@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -37,7 +39,7 @@ class Crew:
         warnings, out, err = self._relay.warnings(), self._relay.stream("stdout"), self._relay.stream("stderr")
         order = order | {"launch": asdict(launch), "argv": sys.argv, "lifeline": lifeline, "warnings": warnings}
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        # The editable or relative route by which structlit was found may not be on the path any more.
+        # The folder in which structlit was found may have left the path, as the working folder does on chdir.
         path = [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
         try:
             worker = self._running[launch.rank] = subprocess.Popen(
@@ -62,6 +64,24 @@ class Crew:
         for rank, worker in list(self._running.items()):
             if ranks is None or rank in ranks:
                 worker.send_signal(number)
+
+    @contextmanager
+    def suspending(self) -> Iterator[None]:
+        """Make Ctrl-Z, which the terminal sends to the supervisor alone, suspend the workers too."""
+
+        def suspend(number: int, frame: Any) -> None:
+            self.send(signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            self.send(signal.SIGCONT)
+
+        free = threading.current_thread() is threading.main_thread()
+        if free := free and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, suspend)
+        try:
+            yield
+        finally:
+            if free:
+                signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
     def reap(self) -> dict[int, int]:
         """The exit status of each rank that has ended since the last look."""

@@ -6,6 +6,7 @@ import pickle
 import sys
 import types
 from functools import cache
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -37,6 +38,9 @@ class Sender(cloudpickle.Pickler):
         if not isinstance(value, type | types.FunctionType | types.ModuleType):
             return NotImplemented
         name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType and name in sys.modules:
+            # Such as torch.backends.cudnn, which cloudpickle does not take for a module.
+            return import_module, (name,)
         if name not in self._checked:
             self._checked.add(name)
             if (module := sys.modules.get(name)) and module.__name__ == name and not _is_importable(module):
@@ -90,7 +94,8 @@ def _reduce_for_subprocess(pickler: pickle.Pickler, value: Any) -> Any:
     scout = Sender(io.BytesIO())
     scout.dump(value)
     used = {_numbers[id(each)]: each for each in scout.by_value if id(each) in _numbers}
-    return _unpack, (cloudpickle.dumps(used | {number: value}), number)
+    Sender(file := io.BytesIO()).dump(used | {number: value})
+    return _unpack, (file.getvalue(), number)
 
 
 def _look_up(number: int) -> Any:

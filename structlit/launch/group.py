@@ -16,8 +16,10 @@ from structlit.launch.store import NEVER, listed, roll_call
 from structlit.launch.watchdog import RankWatchdog
 from structlit.settings import Settings
 
-_formed: tuple[Any, Any, Launch] | None = None
-"""The default group, our gloo group beside it, and this rank's place. They last for later calls."""
+_LONGEST_RING = 16
+"""Gloo reduces round a ring, so the time for a few numbers is in proportion to the ranks in the group."""
+_formed: tuple[Any, Any, list[Any], Launch] | None = None
+"""The default group, our gloo groups beside it, and this rank's place. They last for later calls."""
 
 
 def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog, seconds: float) -> World:
@@ -37,8 +39,8 @@ def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog,
         dist.init_process_group(backend, store=own, rank=launch.rank, world_size=launch.size, timeout=NEVER)
     if _formed is None or _formed[0] is not dist.group.WORLD:
         host_group = dist.new_group(backend="gloo", timeout=NEVER)
-        _formed = dist.group.WORLD, host_group, _settle(launch, host_group)
-    _, host_group, launch = _formed
+        _formed = dist.group.WORLD, host_group, _axes(launch, store), _settle(launch, host_group)
+    _, host_group, host_axes, launch = _formed
     placement.check(launch, settings)
     device = placement.device_of(settings, launch)
     if device.type == "cuda":
@@ -53,9 +55,29 @@ def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog,
         node_rank=launch.node_rank or 0,
         store=store,
         host_group=host_group,
+        host_axes=host_axes,
         pulse=watchdog.pulse,
         on_fault=watchdog.report,
     )
+
+
+def grid(size: int) -> list[int]:
+    """Factors of `size` that are short rings, as far as it has any."""
+    if size <= _LONGEST_RING:
+        return [size]
+    side = next((n for n in range(_LONGEST_RING, 1, -1) if size % n == 0), None)
+    return [size] if side is None else [side, *grid(size // side)]
+
+
+def _axes(launch: Launch, store: Any) -> list[Any]:
+    sides, axes, stride = grid(launch.size), [], 1
+    for side in sides if len(sides) > 1 else ():
+        position = launch.rank // stride % side
+        line = dist.PrefixStore(f"axis {stride}/{launch.rank - position * stride}", store)
+        # Not new_group, which every rank would have to call for every line of the grid.
+        axes.append(dist.ProcessGroupGloo(line, position, side, NEVER))
+        stride *= side
+    return axes
 
 
 def _settle(launch: Launch, host_group: Any) -> Launch:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import nn
@@ -18,6 +17,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from structlit.errors import warn
 from structlit.launch import payload
+from structlit.launch.definitions import Sender
 
 _GONE = object()
 _known: list[Any] = []
@@ -140,7 +140,7 @@ def _referring_to(shared: list[Any]) -> type:
     """
     numbers = {id(item): number for number, item in enumerate(shared)}
 
-    class Referrer(cloudpickle.Pickler):
+    class Referrer(Sender):
         def reducer_override(self, value: Any) -> Any:
             if id(value) in numbers:
                 return _known_object, (numbers[id(value)],)
@@ -225,7 +225,7 @@ def _fill(current: Any, item: Any) -> bool:
     elif isinstance(item, dict | set | list | deque):
         current.clear()
         (current.extend if isinstance(item, list | deque) else current.update)(item)
-    elif kind.__new__ is object.__new__ and hasattr(item, "__dict__") and not _has_own_pickling(kind):
+    elif kind is types.SimpleNamespace or (hasattr(item, "__dict__") and _is_only_attributes(kind)):
         vars(current).clear()
     else:
         return False
@@ -234,7 +234,8 @@ def _fill(current: Any, item: Any) -> bool:
     return True
 
 
-def _has_own_pickling(kind: type) -> bool:
-    """If so, its attributes may not be all there is to it."""
+def _is_only_attributes(kind: Any) -> bool:
     names = ("__slots__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
-    return any(vars(base).get(name) for base in kind.__mro__[:-1] for name in names)
+    return kind.__new__ is object.__new__ and not any(
+        vars(base).get(name) for base in kind.__mro__[:-1] for name in names
+    )

@@ -9,7 +9,7 @@ from structlit.launch.external import run_as_rank
 from structlit.launch.job import Job
 from structlit.launch.launchers import Launch
 from structlit.launch.placement import device_of, job_size, launched_as
-from structlit.launch.watchdog import Watchdog
+from structlit.launch.watchdog import Watchdog, inner_call
 
 
 def launch(job: Job, needs_process_group: bool) -> Any:
@@ -19,10 +19,11 @@ def launch(job: Job, needs_process_group: bool) -> Any:
     if job_size(settings) > 1 or needs_process_group or (settings.max_restarts and job.stage == "fit"):
         from structlit.launch.supervisor import supervise
 
-        return supervise(job)
+        with inner_call(None):
+            return supervise(job)
     device = device_of(settings, Launch("the Engine", 0, 1))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     watchdog = Watchdog(settings.timeout)
     with watchdog.running():
-        return job.execute(World(device, pulse=watchdog.pulse, on_fault=watchdog.report))
+        return job.execute(World(device, pulse=watchdog.pulse))

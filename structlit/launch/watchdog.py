@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from typing import Any
 
@@ -27,6 +28,21 @@ _HEAD_START = 3.0
 """Seconds for a rank to run into the same error as the first one did, and raise its own."""
 _ANSWER = 5.0
 """Seconds for every rank to say where it is."""
+_watched: ContextVar[Pulse | None] = ContextVar("watched", default=None)
+
+
+@contextmanager
+def inner_call(pulse: Pulse | None) -> Iterator[None]:
+    """A hook may use an Engine of its own. That call is watched by itself, and is no hang of the one around it."""
+    outer = _watched.get() or Pulse()
+    outer.long_tasks += 1
+    token = _watched.set(pulse)
+    try:
+        yield
+    finally:
+        _watched.reset(token)
+        outer.long_tasks -= 1
+        outer.beats += 1
 
 
 class Watchdog:
@@ -40,25 +56,21 @@ class Watchdog:
         self._thread = threading.current_thread()
         self._by_signal = _WAKE is not None and self._thread is threading.main_thread()
         self._over = threading.Event()
-        self._failed = False
         self._pending: Exception | None = None
         self._raised: Exception | None = None
-
-    def report(self, error: BaseException) -> None:
-        """The call has failed and is cleaning up, which is not to be interrupted."""
-        self._failed = True
 
     @contextmanager
     def running(self) -> Iterator[None]:
         threads = [threading.Thread(target=duty, name="structlit-watchdog", daemon=True) for duty in self._duties()]
         previous = signal.signal(signal.SIGURG, self._on_wake) if self._by_signal else None
         try:
-            for thread in threads:
-                thread.start()
-            yield
+            with inner_call(self.pulse):
+                for thread in threads:
+                    thread.start()
+                yield
         finally:
             self._over.set()
-            for thread in threads:
+            for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(1)
             if self._by_signal:
                 signal.signal(signal.SIGURG, signal.SIG_DFL if previous is None else previous)
@@ -119,13 +131,14 @@ class RankWatchdog(Watchdog):
         self._patience = patience(timeout, START_UP)
         self._fault: Fault | None = None
         self._rounds = 0
-        self._answered = self._informed = False
+        self._failed = self._answered = self._informed = False
 
     def start_up_is_over(self) -> None:
         self.pulse.beats += 1
         self._patience = patience(self._timeout)
 
     def report(self, error: BaseException) -> None:
+        """Tell the job that this rank has failed. Its clean-up is then not interrupted."""
         if self._failed:
             return
         self._failed = True
