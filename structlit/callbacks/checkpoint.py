@@ -4,6 +4,7 @@ import math
 import os
 import re
 import string
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -28,6 +29,7 @@ class Kept:
     """The counters that tell two states at the same step apart."""
     score: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    weights_only: bool = False
 
 
 class ModelCheckpoint(Callback):
@@ -70,8 +72,18 @@ class ModelCheckpoint(Callback):
         periodic = (every_n_train_steps, every_n_epochs, train_time_interval) != (None, None, None)
         self._epochs = every_n_epochs if periodic else 1
         self._seconds = seconds("train_time_interval", train_time_interval) if periodic else _DEFAULT_INTERVAL
+        for name, text, kind in (
+            ("dirpath", dirpath, str | os.PathLike),
+            ("filename", filename, str),
+            ("monitor", monitor, str),
+        ):
+            if text is not None and not isinstance(text, kind):
+                raise ConfigurationError(f"{name}={text!r}, but it must be a string, or None.")
         try:
             self._fields = list(string.Formatter().parse(filename or "{epoch}-{step}"))
+            if all(key is None for _, key, _, _ in self._fields):
+                # Nothing is overwritten, so a fixed name such as "best" would stay with an outdated checkpoint.
+                self._fields.append(("-", "step", "", None))
             for _, _, spec, _ in self._fields:
                 format(0, spec or "")
         except ValueError as error:
@@ -80,6 +92,8 @@ class ModelCheckpoint(Callback):
         """For the Engine's own instance: names to monitor if one turns out to be logged."""
         self._folder: Location | None = None
         self._kept: list[Kept] = []
+        self._retired: list[Kept] = []
+        """What the newest one has pushed out. They serve again if that one turns out not to have been committed."""
 
     @property
     def best_model_path(self) -> str:
@@ -102,12 +116,29 @@ class ModelCheckpoint(Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.monitor, "kept": [asdict(kept) for kept in self._kept]}
+        kept, retired = ([asdict(each) for each in entries] for entries in (self._kept, self._retired))
+        return {"monitor": self.monitor, "kept": kept, "retired": retired}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._kept = [Kept(**kept) for kept in state_dict["kept"]]
+        self._kept, self._retired = ([Kept(**each) for each in state_dict.get(key, ())] for key in ("kept", "retired"))
+        monitor = state_dict.get("monitor")
         if self._guesses:
-            self.monitor = state_dict["monitor"]
+            self.monitor = monitor if monitor in self._guesses else None
+        if monitor != self.monitor:
+            for kept in self._kept + self._retired:
+                kept.score, kept.metrics = None, {}
+
+    def _add(self, new: Kept) -> None:
+        keep = self._select([*self._kept, new])[0]
+        self._retired = [kept for kept in self._kept if kept not in keep]
+        self._kept = [kept for kept in self._kept if kept in keep] + [new]
+
+    def _reconcile(self, exists: Callable[[Kept], bool]) -> None:
+        """Forget what is not in storage, and take back what was retired in its favour."""
+        entries = sorted(filter(exists, self._retired + self._kept), key=lambda kept: kept.sequence)
+        keep = self._select(entries)[0]
+        self._retired = [kept for kept in entries if kept in self._retired and kept not in keep]
+        self._kept = [kept for kept in entries if kept not in self._retired]
 
     def _path(self, kept: Kept | None) -> str:
         return "" if kept is None or self._folder is None else str(self._folder / kept.name)
@@ -141,6 +172,10 @@ class ModelCheckpoint(Callback):
             if key is None:
                 continue
             value = values.get(key)
-            shown = "none" if value is None else format(int(value) if (spec or "").endswith("d") else value, spec or "")
+            if value is None or not math.isfinite(value):
+                shown = str(value).lower()
+            else:
+                shown = format(int(value) if (spec or "").endswith(tuple("dxXob")) else value, spec or "")
             text += f"{key}={shown}" if self.auto_insert_metric_name else shown
-        return re.sub(r'[/\\:*?"<>|#%\[\]\x00-\x1f]', "_", text).strip(". ")[:200] or "checkpoint"
+        text = re.sub(r'[/\\:*?"<>|#%\[\]\x00-\x1f]', "_", text)
+        return text.encode(errors="replace")[:200].decode(errors="ignore").strip(". ") or "checkpoint"

@@ -1,6 +1,7 @@
 """Checkpoint folders in storage: writing, verifying, listing and deleting them."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -11,6 +12,7 @@ from structlit.storage import Location
 
 Receipt = dict[str, Any]
 """A file's `size` and `sha256`."""
+_DATA_FILE = re.compile(r"(model|optimizers|state|ranks|(model|state)-shard-\d+)\.pt")
 
 
 class _Hashing:
@@ -18,8 +20,8 @@ class _Hashing:
 
     _CHUNK = 8 * 2**20
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.digest, self.size = file, hashlib.sha256(), 0
+    def __init__(self, file: IO[bytes], on_chunk: Callable[[], None]) -> None:
+        self._file, self._on_chunk, self.digest, self.size = file, on_chunk, hashlib.sha256(), 0
         self.error: BaseException | None = None
 
     def write(self, data: Any) -> int:
@@ -30,6 +32,7 @@ class _Hashing:
             self.digest.update(chunk)
             try:
                 self._file.write(chunk)
+                self._on_chunk()
             except Exception as error:
                 self.error = error
                 break
@@ -44,9 +47,9 @@ def begin(folder: Location, run_id: str) -> None:
     (folder / UNFINISHED).write(run_id.encode())
 
 
-def write_file(file: Location, save: Callable[[Any], None]) -> Receipt:
+def write_file(file: Location, save: Callable[[Any], object], on_chunk: Callable[[], None] = lambda: None) -> Receipt:
     with file.writing() as raw:
-        hashing = _Hashing(raw)
+        hashing = _Hashing(raw, on_chunk)
         save(hashing)
         if hashing.error is not None:
             raise hashing.error
@@ -56,6 +59,14 @@ def write_file(file: Location, save: Callable[[Any], None]) -> Receipt:
 def commit(folder: Location, manifest: Manifest) -> None:
     (folder / MANIFEST).write(manifest.to_bytes())
     (folder / UNFINISHED).remove()
+
+
+def remove_leftovers(folder: Location) -> None:
+    """Delete the files of a checkpoint that this one has replaced."""
+    listed = read_manifest(folder).files
+    for name in folder.names():
+        if _DATA_FILE.fullmatch(name) and name not in listed:
+            (folder / name).remove()
 
 
 def read_file(folder: Location, manifest: Manifest, name: str) -> bytes:
@@ -74,12 +85,20 @@ def read_file(folder: Location, manifest: Manifest, name: str) -> bytes:
     return data
 
 
+def marked_by(folder: Location) -> str | None:
+    """The id of the run that is writing or deleting the folder. Empty if it was killed before it could say."""
+    try:
+        return (folder / UNFINISHED).read().decode(errors="replace")
+    except FileNotFoundError:
+        return None
+
+
 def delete(folder: Location, run_id: str) -> None:
     """Delete a checkpoint if this run wrote it, in an order that a kill cannot make look like damage."""
     names = folder.names()
     owner: str | None
     try:
-        owner = (folder / UNFINISHED).read().decode() if UNFINISHED in names else read_manifest(folder).run_id
+        owner = marked_by(folder) if UNFINISHED in names else read_manifest(folder).run_id
     except DamagedCheckpointError:
         # Nothing proves that it is ours, and someone may want to look at it.
         owner = None if names else run_id
@@ -89,7 +108,7 @@ def delete(folder: Location, run_id: str) -> None:
         begin(folder, run_id)
         (folder / MANIFEST).remove()
     for name in names:
-        if name.endswith(".pt"):
+        if _DATA_FILE.fullmatch(name):
             (folder / name).remove()
     (folder / UNFINISHED).remove()
     if not folder.names():
@@ -116,7 +135,8 @@ def list_checkpoints(*parents: Location) -> Listing:
             names = folder.names()
             if UNFINISHED in names:
                 listing.unfinished.append(folder)
-            elif MANIFEST in names or any(name.endswith(".pt") for name in names):
+            # A folder of the user's may well hold a model.pt.
+            elif MANIFEST in names or any(_DATA_FILE.fullmatch(name) and name != "model.pt" for name in names):
                 listing.damaged.append((folder, str(error)))
     listing.committed.sort(key=lambda entry: -entry[1].sequence)
     return listing

@@ -37,6 +37,7 @@ class Manifest:
     def to_bytes(self) -> bytes:
         body = {"format_version": FORMAT_VERSION, **asdict(self)}
         body["metrics"] = {name: json_number(value) for name, value in self.metrics.items()}
+        body["best"] = self.best and self.best | {"score": json_number(self.best["score"])}
         return json.dumps(body | {"sha256": _digest(body)}, indent=1).encode() + b"\n"
 
 
@@ -50,21 +51,28 @@ def read_manifest(folder: Location) -> Manifest:
     try:
         body = json.loads(file.read())
         version = body["format_version"]
-        intact = body.pop("sha256", None) == _digest(body)
-    except (FileNotFoundError, NotADirectoryError):
+        checksum = body.pop("sha256", None)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise DamagedCheckpointError(f"{file} is missing, so the checkpoint is not a whole one.") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedCheckpointError(f"{file} is damaged: it is not a readable manifest ({error}).") from None
     # Before the checksum, which a later format may compute differently.
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > FORMAT_VERSION and not _is_flipped(body, checksum):
         raise CheckpointError(
             f"{folder} has checkpoint format version {version}, but this structlit reads up to version "
             f"{FORMAT_VERSION}. It was written by structlit {body.get('structlit_version')}: upgrade to open it."
         )
-    if not intact:
+    if checksum != _digest(body):
         raise DamagedCheckpointError(f"{file} is damaged: it does not match its own checksum.")
     body["metrics"] = {name: float(value) for name, value in body["metrics"].items()}
+    body["best"] = body["best"] and body["best"] | {"score": float(body["best"]["score"])}
     return Manifest(**{f.name: body[f.name] for f in fields(Manifest)})
+
+
+def _is_flipped(body: dict[str, Any], checksum: object) -> bool:
+    """Whether the version is ours with one bit flipped, as the checksum proves."""
+    one_bit = (body["format_version"] ^ FORMAT_VERSION).bit_count() == 1
+    return bool(one_bit and checksum == _digest(body | {"format_version": FORMAT_VERSION}))
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -28,7 +28,8 @@ class NotPlain(CheckpointError):
 def encode(value: Any, tensor: Callable[[Path, Any], Any] = lambda _, t: t, path: Path = ()) -> Any:
     """A copy of `value` made of plain containers, with each tensor replaced by what `tensor` returns for it."""
     kind = type(value)
-    if kind in _AS_IS:
+    # torch's restricted loader refuses the way in which pickle writes empty bytes.
+    if kind in _AS_IS and (kind is not bytes or value):
         return value
     if isinstance(value, torch.Tensor):
         return tensor(path, value)
@@ -68,9 +69,11 @@ def _take_apart(value: Any, path: Path) -> tuple[str, Any]:
         return "path", str(value)
     if isinstance(value, datetime.timedelta):
         return "timedelta", [value.days, value.seconds, value.microseconds]
+    if isinstance(value, datetime.date):
+        return "datetime" if isinstance(value, datetime.datetime) else "date", value.isoformat()
     if isinstance(value, range):
         return "range", [value.start, value.stop, value.step]
-    for kind in (set, frozenset, tuple, list):
+    for kind in (set, frozenset, tuple, list, bytes, bytearray):
         if isinstance(value, kind):
             return kind.__name__, list(value)
     for scalar in (str, int, float):
@@ -128,6 +131,10 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "path": pathlib.Path,
     "timedelta": lambda content: datetime.timedelta(*content),
     "range": lambda content: range(*content),
+    "datetime": datetime.datetime.fromisoformat,
+    "date": datetime.date.fromisoformat,
+    "bytes": bytes,
+    "bytearray": bytearray,
     "set": set,
     "frozenset": frozenset,
     "tuple": tuple,

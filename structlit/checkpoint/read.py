@@ -12,8 +12,8 @@ from structlit.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from structlit.checkpoint.plain import decode
 from structlit.checkpoint.shards import Assembly, Template
 from structlit.checkpoint.snapshot import OWN_FILES, STATE, shard_file
-from structlit.errors import CheckpointError, DamagedCheckpointError
-from structlit.storage import Location, retrying
+from structlit.errors import CheckpointError, DamagedCheckpointError, nearest
+from structlit.storage import Location, first_contact, retrying
 
 
 @dataclass
@@ -38,46 +38,73 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Read a checkpoint, or with `weights_only` all but its optimizers and per-rank state.
 
-    Sharded tensors come back whole unless `template` says how to split them. `only_rank` promises that this
-    rank's own shard files hold all that it needs.
+    Sharded tensors come back whole unless `template` says how to split them. The shard files of `only_rank`
+    are read first, and the others only if rows are still lacking.
     """
     if folder.name == MANIFEST:
         folder = folder.parent
-    manifest = open_manifest(folder, patience)
+    manifest = open_manifest(folder)
 
     def load(name: str) -> Any:
         data = retrying(lambda: folders.read_file(folder, manifest, name), "read", folder / name, patience)
-        try:
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(f"{folder / name} holds objects that only running code could load.") from error
+        return load_tensors(data, folder / name)
 
     plain, assembly = load(STATE), Assembly(template)
     for key, name in OWN_FILES.items():
         if name in manifest.files and (key == "state_dict" or not weights_only):
             plain[key] = load(name)
     assembly.split_whole(plain)
-    for rank in range(manifest.world_size) if only_rank is None else [only_rank]:
+    for rank in sorted(range(manifest.world_size), key=lambda rank: rank != only_rank):
         for name in (shard_file(rank, True), shard_file(rank, False)):
             for piece in load(name) if name in manifest.files else ():
                 if not weights_only or piece["path"][0] != "optimizer_states":
                     assembly.add(piece)
+        if only_rank is not None and assembly.complete:
+            break
     assembly.put_into(plain)
     return Checkpoint(folder, manifest, plain)
 
 
-def open_manifest(folder: Location, patience: float | None) -> Manifest:
+def load_tensors(data: bytes, source: Location) -> Any:
     try:
-        return retrying(lambda: read_manifest(folder), "read", folder, patience)
-    except DamagedCheckpointError:
-        if folder.url.startswith("http"):
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{source} is no file of tensors, or holds objects that only running code could load. If you trust "
+            "their classes, allow them with torch.serialization.add_safe_globals."
+        ) from error
+
+
+def open_manifest(folder: Location) -> Manifest:
+    """The manifest of a checkpoint that the user has named, or an error that says what is there instead."""
+
+    def read() -> Manifest:
+        try:
+            return read_manifest(folder)
+        except DamagedCheckpointError:
+            # A web server need not list anything.
+            if folder.backend != "http":
+                _explain_absence(folder)
             raise
-        names = retrying(folder.names, "list", folder, patience)
-        if "checkpoints" in names:
-            raise CheckpointError(
-                f"{folder} is a run folder, not a checkpoint. Name a folder in its checkpoints/, or pass it as "
-                'run_dir with ckpt_path="last".'
-            ) from None
-        if not names:
-            raise DamagedCheckpointError(f"There is no checkpoint at {folder}: it has no {MANIFEST}.") from None
-        raise
+
+    return first_contact(read, "read", folder)
+
+
+def _explain_absence(folder: Location) -> None:
+    if folder.is_file():
+        raise CheckpointError(
+            f"{folder} is a file, but a checkpoint is a folder with a {MANIFEST}. For the weights in a file of "
+            "PyTorch's or Lightning's, use module.load_weights(url)."
+        ) from None
+    names = folder.names()
+    if "checkpoints" in names:
+        raise CheckpointError(
+            f"{folder} is a run folder, not a checkpoint. Name a folder in its checkpoints/, or pass it as "
+            'run_dir with ckpt_path="last".'
+        ) from None
+    if not names:
+        beside = [] if folder.parent.url.endswith(":") else folder.parent.names()
+        stem = folder.name.removesuffix(".ckpt")
+        match = next((name for name in beside if name.startswith(f"{stem}-")), None) or nearest(stem, beside)
+        hint = f" Did you mean {match!r}?" if match and match != folder.name else ""
+        raise DamagedCheckpointError(f"There is no checkpoint at {folder}: it has no {MANIFEST}.{hint}") from None

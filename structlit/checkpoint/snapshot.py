@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from structlit.checkpoint.plain import Path, encode
-from structlit.checkpoint.shards import Piece, as_piece
+from structlit.checkpoint.shards import Piece, as_piece, outlines
+from structlit.errors import CheckpointError
 
 MODEL, OPTIMIZERS, STATE, RANKS = "model.pt", "optimizers.pt", "state.pt", "ranks.pt"
 OWN_FILES = {"state_dict": MODEL, "optimizer_states": OPTIMIZERS, "ranks": RANKS}
@@ -34,8 +35,13 @@ class Snapshots:
         devices: set[torch.device] = set()
 
         def copy(path: Path, tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout != torch.strided or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor):
+            if torch.nn.parameter.is_lazy(tensor):
+                raise CheckpointError(f"{path[-1]} belongs to a lazy layer that has not run yet, so it has no value.")
+            if tensor.layout != torch.strided or tensor.is_quantized or _dispatches(tensor):
                 return tensor.detach().to("cpu", copy=True)
+            if type(tensor) is not torch.Tensor:
+                # A subclass would be pickled by name, and refused on loading.
+                tensor = tensor.detach().as_subclass(torch.Tensor)
             # Tied weights are copied once, and so stay tied in the file.
             identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
             if identity not in copies:
@@ -57,6 +63,7 @@ class Snapshots:
 
         sources: dict[Any, torch.Tensor] = {}
         plain = encode(state, place)
+        pieces[False] += outlines(plain, is_own)
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
@@ -68,3 +75,8 @@ class Snapshots:
 
     def release(self) -> None:
         self._buffers = {}
+
+
+def _dispatches(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper, such as a quantised weight, whose library has to tell torch that it is safe to load."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -1,8 +1,6 @@
 """Writing a snapshot behind the training loop."""
 
 import json
-import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from structlit.checkpoint import folder as folders
 from structlit.checkpoint.manifest import Manifest
 from structlit.checkpoint.snapshot import MODEL, OPTIMIZERS, RANKS, shard_file
 from structlit.distributed import World
-from structlit.errors import NonFiniteError, StorageError, warn
+from structlit.errors import NonFiniteError, StorageError, StructlitError, warn
 from structlit.storage import Location, retrying
 
 
@@ -25,135 +23,131 @@ class Job:
     files: dict[str, Any]
     manifest: Manifest
     targets: list[tuple[Location, bool]]
-    """Each folder to write, and whether it gets the weights only."""
+    """Each folder to write, in order, and whether it gets the weights only."""
     trained: set[str]
     """The names of the weights that must be finite."""
     writers: int = 1
     """How many ranks have files to write."""
+    key: str = ""
+    """Where in the job's store they meet."""
     before_commit: Callable[[], None] = lambda: None
     retire: list[Location] = field(default_factory=list)
     """Checkpoints to delete once this one is committed."""
 
 
-class Writer:
-    """Runs one job at a time on a thread. Ranks hand their checksums to rank 0 through the job's store."""
+class _Dropped(StructlitError):
+    """Ends a write that was given up, or whose failure another rank reports."""
 
-    def __init__(self, world: World, patience: float | None) -> None:
-        self._world, self._patience = world, patience
-        self._thread: threading.Thread | None = None
-        self._started = self._usual = 0.0
-        self._failing = False
-        self._jobs = 0
+
+class Write:
+    """One rank's part of a job, on a thread. Ranks hand their checksums to rank 0 through the job's store."""
+
+    def __init__(self, job: Job, world: World, patience: float | None) -> None:
+        self.job, self._world, self._patience = job, world, patience
         self.error: BaseException | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def submit(self, job: Job) -> None:
-        self._started, self._failing = time.monotonic(), False
-        self._jobs += 1
-        self._thread = threading.Thread(target=self._run, args=(job,), name="structlit-checkpoint", daemon=True)
+        self.failed = False
+        """Whether it has failed, here or on a rank that told this one."""
+        self.committed: list[Location] = []
+        self.failing = False
+        """Whether the newest attempt at storage has failed."""
+        self.waiting_since: float | None = None
+        """Since when rank 0 has been waiting for the other ranks' checksums."""
+        self.started = self._moved = time.monotonic()
+        self._given_up = False
+        self._thread = threading.Thread(target=self._run, name="structlit-checkpoint", daemon=True)
         self._thread.start()
 
-    def wait(self, *, through_outage: bool = True) -> bool:
-        """Wait for the job in hand and raise its error. Returns False on giving up because storage is in trouble."""
-        with self._world.long_task():
-            while self._thread is not None and self._thread.is_alive():
-                # A backend retries by itself for a while before it reports anything.
-                overdue = time.monotonic() - self._started > max(5.0, 4 * self._usual) and self._usual > 0
-                if not through_outage and (self._failing or overdue):
-                    return False
-                self._thread.join(0.05)
-        self.check()
-        return True
+    def join(self, seconds: float) -> bool:
+        """Returns whether it has ended."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
-    def check(self) -> None:
-        if self.error is not None:
-            error, self.error = self.error, None
-            raise error
+    @property
+    def stalled(self) -> float:
+        """Seconds for which storage has taken nothing. A backend retries for a while before it reports anything."""
+        remote = not all(folder.is_local for folder, _ in self.job.targets)
+        return time.monotonic() - self._moved if self.failing or (remote and self.waiting_since is None) else 0.0
 
-    def _run(self, job: Job) -> None:
+    def give_up(self) -> None:
+        """It commits nothing that it has not wholly written by now, so the snapshot's buffers may be reused."""
+        self._given_up = True
+
+    def _run(self) -> None:
+        job = self.job
         try:
             check_finite(job)
             for index, (folder, weights_only) in enumerate(job.targets):
-                self._write(job, folder, weights_only, f"checkpoint/{self._jobs}/{index}")
-            if not self._failing:
-                self._usual = time.monotonic() - self._started
-        except StorageError as error:
-            self.error = StorageError(f"{error}. Earlier checkpoints are intact. {self._rescue(job)}")
-            self._tell_rank_zero(job, self.error)
+                self._write(folder, weights_only, f"{job.key}/{index}")
+                self.committed.append(folder)
+        except _Dropped:
+            self.failed = True
         except BaseException as error:
-            self.error = error
-            self._tell_rank_zero(job, error)
+            self.error, self.failed = error, True
+            if self._world.rank > 0:
+                self._world.store.set(f"{job.key}/failed", "")
         else:
-            self._prune(job)
+            self._prune()
+
+    def _go_on(self) -> None:
+        if self._given_up:
+            raise _Dropped
+        # A remote file takes chunks into its buffer even while storage is down.
+        if not self.failing:
+            self._moved = time.monotonic()
 
     def _try(self, action: Callable[[], Any], verb: str, where: Location) -> Any:
-        return retrying(action, verb, where, self._patience, on_failure=lambda: setattr(self, "_failing", True))
+        def attempt() -> Any:
+            self._go_on()
+            return action()
 
-    def _write(self, job: Job, folder: Location, weights_only: bool, key: str) -> None:
-        world = self._world
+        def on_failure(_: Exception) -> None:
+            self.failing = True
+            self._go_on()
+
+        result = retrying(attempt, verb, where, self._patience, on_failure)
+        self.failing = False
+        return result
+
+    def _write(self, folder: Location, weights_only: bool, key: str) -> None:
+        job, world = self.job, self._world
         self._try(partial(folders.begin, folder, job.manifest.run_id), "write", folder)
-        receipts = {
-            name: self._try(
-                partial(folders.write_file, folder / name, partial(torch.save, content)), "write", folder / name
-            )
-            for name, content in job.files.items()
-            if not (weights_only and name in (OPTIMIZERS, RANKS))
-        }
+        receipts = {}
+        for name, content in job.files.items():
+            if not (weights_only and name in (OPTIMIZERS, RANKS)):
+                write = partial(folders.write_file, folder / name, partial(torch.save, content), self._go_on)
+                receipts[name] = self._try(write, "write", folder / name)
         if world.rank > 0:
+            self._go_on()
             world.store.set(f"{key}/{world.rank}", json.dumps(receipts))
             return
+        self.waiting_since = time.monotonic()
         for rank in range(1, job.writers):
             receipts |= self._receipts_of(f"{key}/{rank}")
+        self.waiting_since = None
         self._try(job.before_commit, "write the logs for", folder)
         manifest = replace(job.manifest, files=receipts, weights_only=weights_only)
         self._try(partial(folders.commit, folder, manifest), "commit", folder)
 
     def _receipts_of(self, key: str) -> dict[str, Any]:
-        store, failed = self._world.store, f"checkpoint/{self._jobs}/failed"
+        store = self._world.store
         # Polled, because a blocking get would hold up every other user of the connection.
         while not store.check([key]):
-            if store.check([failed]):
-                raise StorageError(store.get(failed).decode())
+            if store.check([f"{self.job.key}/failed"]):
+                raise _Dropped
+            self._go_on()
             time.sleep(0.01)
         receipts: dict[str, Any] = json.loads(store.get(key))
         store.delete_key(key)
         return receipts
 
-    def _tell_rank_zero(self, job: Job, error: BaseException) -> None:
-        if self._world.rank > 0:
-            self._world.store.set(f"checkpoint/{self._jobs}/failed", f"Rank {self._world.rank}: {error}")
-
-    def _prune(self, job: Job) -> None:
-        for folder in job.retire if self._world.rank == 0 else ():
-            try:
-                self._try(partial(folders.delete, folder, job.manifest.run_id), "delete", folder)
-            except Exception as error:
-                warn(f"{error}. The old checkpoint stays, and training goes on.")
-
-    def _rescue(self, job: Job) -> str:
-        """Write the state to this machine's disk, and say how that went."""
-        for folder, _ in job.targets:
-            if folder.is_local and job.writers == 1 and not (folder / "manifest.json").exists():
-                # The part that was written holds the very space that is lacking.
-                retrying(partial(folders.delete, folder, job.manifest.run_id), "delete", folder, 0)
-        if job.writers > 1:
-            return "The unsaved state is spread over the ranks, so it was not written to local disk."
-        problems = []
-        for parent in (os.getcwd(), tempfile.gettempdir()):
-            folder = Location.of(parent) / f"structlit-rescue-{job.manifest.run_id[:8]}-{job.manifest.sequence}"
-            try:
-                receipts = {n: folders.write_file(folder / n, partial(torch.save, c)) for n, c in job.files.items()}
-                folders.commit(folder, replace(job.manifest, files=receipts, weights_only=OPTIMIZERS not in job.files))
-            except OSError as error:
-                problems.append(f"{parent}: {error.strerror}")
-                if os.path.isdir(folder.url):
-                    folder.remove_folder()
-            else:
-                return f"The unsaved state of step {job.manifest.step} is in {folder}: pass that as ckpt_path."
-        return f"The unsaved state could not be written to local disk either ({'; '.join(problems)})."
+    def _prune(self) -> None:
+        try:
+            for folder in self.job.retire if self._world.rank == 0 else ():
+                self._try(partial(folders.delete, folder, self.job.manifest.run_id), "delete", folder)
+        except _Dropped:
+            return
+        except StorageError as error:
+            warn(f"{error}. The old checkpoint stays, and training goes on.")
 
 
 def check_finite(job: Job) -> None:

@@ -55,11 +55,12 @@ def settle_changes(run: "Run", checkpoint: dict[str, Any], new: dict[str, Any], 
         strict=True,
     ):
         changes += _settle_scheduler(before, after, live if take_new else {}, kind)
+    stored, edited = checkpoint["hyper_parameters"], set(_edited(old["hparams"], new["hparams"]))
+    # Those that training has changed, such as an annealed temperature, are state like any other.
+    moved = set(_edited(old["hparams"], stored))
+    run.module.hparams.update({n: stored[n] for n in (moved - edited if take_new else moved | edited) if n in stored})
     if take_new:
         _update_last_rates(run, checkpoint)
-    else:
-        edited = _edited(old["hparams"], new["hparams"])
-        run.module.hparams.update({name: checkpoint["hyper_parameters"][name] for name in edited})
     run.as_configured = new if take_new else old | {"data_hparams": new["data_hparams"]}
     if not report or run.world.rank:
         return
@@ -70,7 +71,7 @@ def settle_changes(run: "Run", checkpoint: dict[str, Any], new: dict[str, Any], 
             else "The stored values apply, except to what __init__ has built from the new ones. To let the new values "
             'win, pass Engine(resume_with="new").'
         )
-        warn(f"Settings differ from the checkpoint's: {'; '.join(changes)}. {outcome}")
+        warn(f"Settings differ from the checkpoint's: {'; '.join(dict.fromkeys(changes))}. {outcome}")
     before, after = old["data_hparams"], new["data_hparams"]
     if lines := [_line(name, before[name], after[name]) for name in _edited(before, after)]:
         warn(f"The data module's settings differ from the checkpoint's: {'; '.join(lines)}. The new values apply.")

@@ -1,22 +1,27 @@
 """The run folder: whose it is, and whether all ranks can use it."""
 
 import json
+import os
 import time
 import uuid
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
 
-from structlit.checkpoint.folder import Listing, list_checkpoints
+from structlit.checkpoint.folder import Listing, list_checkpoints, marked_by
 from structlit.distributed import World
-from structlit.errors import ConfigurationError, StorageError
+from structlit.errors import ConfigurationError, StorageError, warn
 from structlit.loggers.jsonl import METRICS
-from structlit.storage import Location, read_appended, retrying
+from structlit.storage import Location, first_contact, read_appended
+
+if TYPE_CHECKING:
+    from structlit.callbacks.checkpoint import ModelCheckpoint
+    from structlit.settings import Settings
 
 RUN_FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
-_FIRST_CONTACT = 15.0
-"""Seconds to keep trying before a run has begun, when a failure is more likely a typo than an outage."""
+_IN_USE = ".in-use-by-"
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ class Survey:
 
     @property
     def holds_a_run(self) -> bool:
-        return bool(self.has_metrics or self.checkpoints.committed or self.checkpoints.damaged)
+        # Only fit gives a folder an id. Without one, the metrics are an evaluation's.
+        return bool((self.has_metrics and self.run_id) or self.checkpoints.committed or self.checkpoints.damaged)
 
 
 def now() -> str:
@@ -48,54 +54,90 @@ def new_run_dir() -> str:
     return f"{stem}_{uuid.uuid4().hex[:4]}"
 
 
+def locate(url: str | os.PathLike[str], settings: "Settings") -> Location:
+    """A URL of the user's. If the run folder is remote, `storage_options` are for its kind of storage alone."""
+    place, home = Location.of(url, settings.storage_options), Location.of(settings.run_dir or ".")
+    return place if home.is_local or home.backend == place.backend else Location.of(url)
+
+
+def folder_of(policy: "ModelCheckpoint | None", run_dir: Location, settings: "Settings") -> Location:
+    return run_dir / CHECKPOINTS if policy is None or policy.dirpath is None else locate(policy.dirpath, settings)
+
+
+def in_use_marker(dirpath: Location, run_id: str) -> Location:
+    """A file that is in a dirpath while a run may write there."""
+    return dirpath / f"{_IN_USE}{run_id}"
+
+
+def is_in_use(entry: Location) -> bool:
+    return entry.name.startswith(_IN_USE)
+
+
 def survey(location: Location, checkpoint_folders: list[Location]) -> Survey:
     def look() -> Survey:
-        listing = list_checkpoints(location / CHECKPOINTS, *checkpoint_folders)
-        run_id = _read_run_id(location)
-        own = [m for folder, m in listing.committed if folder.parent == location / CHECKPOINTS]
-        run_id = run_id or next((manifest.run_id for manifest in own), None)
+        home = location / CHECKPOINTS
+        listing, record = list_checkpoints(home, *checkpoint_folders), _read_record(location)
+        # Manifests have checksums and run.json has none, so they win where it names none of them.
+        ids = [manifest.run_id for folder, manifest in listing.committed if folder.parent == home]
+        run_id = (record or {}).get("run_id")
+        run_id = ids[0] if ids and run_id not in ids else run_id
+        if record is None and not ids:
+            raise ConfigurationError(
+                f"{location / RUN_FILE} is damaged, or is not structlit's. Restore it, or use another run_dir."
+            )
+        if record is None:
+            warn(f"{location / RUN_FILE} is damaged. The run's id is taken from its checkpoints.")
         # A dirpath may be shared with other runs, whose checkpoints are none of this one's business.
-        listing.committed = [(f, m) for f, m in listing.committed if m.run_id == run_id or m in own]
-        listing.damaged = [d for d in listing.damaged if run_id or d[0].parent == location / CHECKPOINTS]
+        listing.committed = [entry for entry in listing.committed if entry[1].run_id == run_id]
+        listing.damaged = [entry for entry in listing.damaged if run_id or entry[0].parent == home]
+        listing.unfinished = [f for f in listing.unfinished if f.parent == home or marked_by(f) in (run_id, "")]
         metrics = location / METRICS
         return Survey(run_id, listing, metrics.exists() and bool(metrics.size() or read_appended(metrics)))
 
-    return retrying(look, "read run_dir", location, _FIRST_CONTACT)
+    try:
+        return first_contact(look, "read run_dir", location)
+    except StorageError as error:
+        raise ConfigurationError(f"{error}. {_fix(location)}") from None
 
 
-def _read_run_id(location: Location) -> str | None:
+def _read_record(location: Location) -> dict[str, Any] | None:
+    """What run.json holds: nothing if it is absent, and None if it is unreadable."""
     file = location / RUN_FILE
     if not file.exists():
-        return None
+        return {}
+    data = file.read()
     try:
-        record = json.loads(file.read())
-        version, run_id = int(record["format_version"]), str(record["run_id"])
+        record: dict[str, Any] = json.loads(data)
+        version, record["run_id"] = int(record["format_version"]), str(record["run_id"])
     except (ValueError, KeyError, TypeError):
-        raise ConfigurationError(
-            f"{file} is not one that structlit wrote. Delete it, or use another run_dir."
-        ) from None
+        return None
     if version > RUN_FORMAT_VERSION:
         raise ConfigurationError(
             f"{location} has run folder format version {version}, but this structlit reads up to version "
             f"{RUN_FORMAT_VERSION}. Upgrade structlit to open it."
         )
-    return run_id
+    return record
 
 
 def claim(location: Location, run_id: str | None, seed: int) -> RunFolder:
     """Record that the folder belongs to this run: the one with `run_id`, or else a new one."""
     folder = RunFolder(location, run_id or uuid.uuid4().hex)
-    record = {"format_version": RUN_FORMAT_VERSION, "run_id": folder.run_id, "seed": seed, "started": now()}
+    before = (run_id and first_contact(lambda: _read_record(location), "read run_dir", location)) or {}
+    started = before.get("started", now())
+    record = {"format_version": RUN_FORMAT_VERSION, "run_id": folder.run_id, "seed": seed, "started": started}
     _write(location, RUN_FILE, json.dumps(record, indent=1) + "\n", "run_dir")
     return folder
 
 
+def _fix(location: Location) -> str:
+    return "Use a folder that you can write to." if location.is_local else "Check the bucket and storage_options."
+
+
 def _write(location: Location, name: str, text: str, what: str) -> None:
     try:
-        retrying(lambda: (location / name).replace(text.encode()), f"write to {what}", location, _FIRST_CONTACT)
+        first_contact(lambda: (location / name).replace(text.encode()), f"write to {what}", location)
     except StorageError as error:
-        fix = "Use a folder that you can write to." if location.is_local else "Check the bucket and storage_options."
-        raise ConfigurationError(f"{error}. {fix}") from None
+        raise ConfigurationError(f"{error}. {_fix(location)}") from None
 
 
 def check_shared(location: Location, world: World, what: str) -> None:
@@ -103,19 +145,17 @@ def check_shared(location: Location, world: World, what: str) -> None:
 
     def leave_token() -> str:
         name = f"probe-{uuid.uuid4().hex}"
-        _write(location, name, "", what)
+        _write(location, name, name, what)
         return name
 
     token = location / world.from_rank_zero(leave_token, f"check of {what}")
     # A network filesystem can take a moment to show another machine's file.
     deadline = time.monotonic() + 5
-    while (
-        not (seen := retrying(token.exists, f"read {what}", location, _FIRST_CONTACT)) and time.monotonic() < deadline
-    ):
+    while not (seen := first_contact(token.exists, f"read {what}", location)) and time.monotonic() < deadline:
         time.sleep(0.2)
     blind = [rank for rank, sees in enumerate(world.all_gather(seen, f"check of {what}")) if not sees]
     if world.rank == 0:
-        retrying(token.remove, f"delete from {what}", location, _FIRST_CONTACT)
+        first_contact(token.remove, f"delete from {what}", location)
     if blind:
         raise ConfigurationError(
             f"{what} {location} is not shared: rank {blind[0]} does not see what rank 0 writes there. "

@@ -9,7 +9,7 @@ from structlit.checkpoint.plain import Path
 from structlit.checkpoint.read import Checkpoint, open_manifest, read_checkpoint
 from structlit.checkpoint.shards import Template, is_distributed
 from structlit.errors import CheckpointError, ConfigurationError, DamagedCheckpointError, warn
-from structlit.run.folder import Survey
+from structlit.run.folder import Survey, locate
 from structlit.storage import Location
 from structlit.task.loading import clean_name
 
@@ -31,10 +31,11 @@ def find_candidates(run: "Run", ckpt_path: CkptPath, location: Location | None, 
     """Runs on rank 0, and reads manifests only."""
     fitting = run.stage == "fit"
     if ckpt_path not in (None, "auto", "last", "best"):
-        assert ckpt_path is not None
-        folder = Location.of(ckpt_path, run.settings.storage_options)
+        if not isinstance(ckpt_path, str | os.PathLike) or ckpt_path == "":
+            raise ConfigurationError(f'ckpt_path={ckpt_path!r}, but it must be "auto", "last", "best" or a URL.')
+        folder = locate(ckpt_path, run.settings)
         folder = folder.parent if folder.name == MANIFEST else folder
-        found = Candidates([(folder, open_manifest(folder, run.settings.timeout))])
+        found = Candidates([(folder, open_manifest(folder))])
     elif ckpt_path is None:
         found = Candidates()
     elif survey is None:
@@ -66,7 +67,7 @@ def _in_run_folder(choice: str, location: Location | None, survey: Survey, fitti
         if choice == "auto" and fitting:
             return Candidates()
         raise CheckpointError(
-            f'ckpt_path="{choice}", but {location} holds no checkpoint. Check run_dir'
+            f'ckpt_path="{choice}", but {location} holds no checkpoint. Check run_dir and dirpath'
             + (', or use "auto" to start afresh when there is none.' if fitting else ".")
         )
     for _, why in listing.damaged:
@@ -75,7 +76,10 @@ def _in_run_folder(choice: str, location: Location | None, survey: Survey, fitti
     if choice == "best" and best is not None:
         options = [entry for entry in listing.committed if entry[1].sequence == best["sequence"]]
         if not options:
-            raise CheckpointError(f"The checkpoint with the best {best['monitor']} is missing from {location}.")
+            raise CheckpointError(
+                f"The checkpoint with the best {best['monitor']} is missing from {location}, or damaged. If it is in "
+                'a dirpath, give this Engine the same ModelCheckpoint. Otherwise use "last" or a URL.'
+            )
         return Candidates(sorted(options, key=lambda entry: entry[1].weights_only)[:1])
     if choice == "best":
         warn('ckpt_path="best" takes the newest checkpoint, as none has a score. Use ModelCheckpoint(monitor=...).')

@@ -10,7 +10,7 @@ from structlit.errors import CheckpointError, warn
 from structlit.metrics import objects
 from structlit.optim.state import load_optimizer_state, optimizer_state
 from structlit.run.hooks import call
-from structlit.task.loading import set_weights, weights_of
+from structlit.task.loading import clean_name, set_weights, weights_of
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -40,6 +40,7 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
             "loggers": run.logs.state_dict(),
             "as_configured": run.as_configured,
             "switched": _switched(run),
+            "manual": {} if run.manual is None else run.manual.state_dict(),
             "datamodule": {} if run.datamodule is None else run.datamodule.state_dict(),
         }
         own = copy_to_host(_rank_state(run), ("ranks",))
@@ -91,7 +92,10 @@ def _switched(run: "Run") -> dict[str, dict[str, bool]]:
     now, before = switches(run), run.first_switches
     if run.training_modes is not None:
         now["training"] = {name: run.training_modes.get(part, True) for name, part in run.module.named_modules()}
-    return {kind: {n: on for n, on in flags.items() if before[kind].get(n, on) != on} for kind, flags in now.items()}
+    return {
+        kind: {clean_name(name): on for name, on in flags.items() if before[kind].get(name, on) != on}
+        for kind, flags in now.items()
+    }
 
 
 def restore_weights(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
@@ -118,8 +122,11 @@ def restore(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
         run.datamodule.load_state_dict(checkpoint["datamodule"])
     parts, parameters = dict(run.module.named_modules()), dict(run.module.named_parameters())
     for owners, kind in ((parts, "training"), (parameters, "requires_grad")):
-        for name in checkpoint["switched"][kind].keys() & owners.keys():
-            setattr(owners[name], kind, checkpoint["switched"][kind][name])
+        for name, owner in owners.items():
+            if (on := checkpoint["switched"][kind].get(clean_name(name))) is not None:
+                setattr(owner, kind, on)
+    if run.manual is not None and checkpoint["manual"]:
+        run.manual.load_state_dict(checkpoint["manual"])
 
     world, ranks = run.world, checkpoint["ranks"]
     # On another number of ranks, each old rank's sums go to exactly one new rank.

@@ -7,19 +7,20 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from structlit.errors import ConfigurationError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _EXTRAS |= {"http": "http", "https": "http"}
-_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_string|cookie|sig", re.IGNORECASE)
+# A password may hold slashes, as an AWS secret does. Over HTTP a lone user name is a token; elsewhere it is no secret.
+_LOGIN = re.compile(r"(?<=://)[^/\s:@]*:(?!\d+/)(\S*)@|(?:(?<=http://)|(?<=https://))([^/\s:@]+)@")
 
 
 def redact(text: str) -> str:
     """Text with the passwords and query strings of its URLs taken out."""
-    text = re.sub(r"(?<=://)[^/\s:@]*:[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", _LOGIN.sub("", text))
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Location:
     @property
     def is_local(self) -> bool:
         return "://" not in self.url
+
+    @property
+    def backend(self) -> str:
+        """Equal for two locations that take the same options."""
+        protocol = "file" if self.is_local else self.url.partition("://")[0].rpartition("::")[2]
+        return _EXTRAS.get(protocol, protocol)
 
     @property
     def name(self) -> str:
@@ -75,11 +82,10 @@ class Location:
         if self.is_local:
             # Not through url_to_fs, which cuts a path at "::".
             return fsspec.filesystem("file"), self.url
-        protocol = self.url.partition("://")[0].rpartition("::")[2]
         try:
             filesystem, path = fsspec.core.url_to_fs(self.url, **self.options)
         except ImportError as error:
-            fix = f'structlit\'s "{_EXTRAS[protocol]}" extra' if protocol in _EXTRAS else "it"
+            fix = f'structlit\'s "{self.backend}" extra' if self.backend in _EXTRAS.values() else "it"
             raise ConfigurationError(
                 f"{self} needs a storage backend that is missing ({error}). Install {fix}."
             ) from None
@@ -91,8 +97,13 @@ class Location:
 
     def describe(self, error: BaseException) -> str:
         """An error's text, without the credentials that backends like to quote."""
-        text = redact(f"{type(error).__name__}: {error}")
-        for secret in _secrets(self.options):
+        return self.scrub(f"{type(error).__name__}: {error}")
+
+    def scrub(self, text: str) -> str:
+        """Text without this location's credentials, or those of any URL in it."""
+        text = redact(text)
+        logins = [match[1] or match[2] or "" for match in _LOGIN.finditer(self.url)]
+        for secret in _secrets({"url": {"pass": logins + [unquote(login) for login in logins]}, **self.options}):
             text = text.replace(secret, "***")
         return text
 
@@ -104,6 +115,13 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
+
+    def is_file(self) -> bool:
+        filesystem, path = self._resolve()
+        try:
+            return bool(filesystem.info(path)["type"] == "file")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def size(self) -> int:
         filesystem, path = self._resolve()
@@ -168,10 +186,12 @@ class Location:
             filesystem.rmdir(path)
 
 
-def _secrets(options: dict[str, Any], secret: bool = False) -> Iterator[str]:
-    for name, value in options.items():
-        hidden = secret or bool(_SECRET_OPTION.search(str(name)))
-        if isinstance(value, dict):
-            yield from _secrets(value, hidden)
-        elif hidden and isinstance(value, str) and len(value) > 3:
-            yield value
+def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _secrets(item, secret or bool(_SECRET_OPTION.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, secret)
+    elif secret and isinstance(value, str) and len(value) > 3:
+        yield value

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
 from structlit.loggers.base import Logger
 from structlit.metrics.objects import is_collection
-from structlit.task import loading
+from structlit.task import loading, pretrained
 from structlit.task.hooks import ModuleHooks
 from structlit.task.trainer import Trainer
 
@@ -146,9 +147,9 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         found = [schedule.scheduler for schedule in self._live().schedules]
         return found[0] if len(found) == 1 else found or None
 
-    def manual_backward(self, loss: torch.Tensor) -> None:
-        """In manual optimization, use this for `loss.backward()`: it scales for fp16 and averages over ranks."""
-        self._manual("manual_backward").backward(loss)
+    def manual_backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        """In manual optimization, use this for `loss.backward(...)`: it scales for fp16 and averages over ranks."""
+        self._manual("manual_backward").backward(loss, *args, **kwargs)
 
     def clip_gradients(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -162,6 +163,11 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     def untoggle_optimizer(self, optimizer: Any) -> None:
         self._manual("untoggle_optimizer").untoggle()
+
+    def toggled_optimizer(self, optimizer: Any) -> AbstractContextManager[None]:
+        """`toggle_optimizer` for the length of a `with` block."""
+        toggled: AbstractContextManager[None] = self._manual("toggled_optimizer").toggled(optimizer)
+        return toggled
 
     def _live(self) -> Any:
         return self.trainer
@@ -195,10 +201,33 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         module: Self = loading.build(cls, checkpoint_path, strict, storage_options, kwargs)
         return module if map_location is None else module.to(map_location)
 
+    def load_weights(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+        skip: Sequence[str] | str = (),
+        storage_options: dict[str, Any] | None = None,
+    ) -> pretrained.LoadedWeights:
+        """Load the weights that fit, from a checkpoint or a file of PyTorch's, Lightning's or safetensors'.
+
+        `rename` maps the file's prefixes to this module's, or is a function from a stored name to a new one or None.
+        `skip` names parts of this module to leave fresh. What else did not fit is returned, and warned of.
+        """
+        if self._run is None and next(self.parameters(), None) is None:
+            self._configure_model_once()
+        return pretrained.load_weights(self, url, rename, skip, storage_options, quiet=self.global_rank > 0)
+
     def _configure_model_once(self) -> None:
-        if not self._model_configured:
+        if self._model_configured:
+            return
+        # First, because configure_model may call load_weights.
+        self._model_configured = True
+        try:
             self.configure_model()
-            self._model_configured = True
+        except BaseException:
+            self._model_configured = False
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a moving average or a teacher, is not part of the call.

@@ -1,0 +1,169 @@
+"""Loading those pretrained weights that fit a module, and saying which did not."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from structlit.checkpoint.average import use_average
+from structlit.checkpoint.read import load_tensors, read_checkpoint
+from structlit.errors import CheckpointError, ConfigurationError, suggest, warn
+from structlit.storage import Location, first_contact
+from structlit.strategies.materialise import materialise
+from structlit.task.loading import clean_name, other_shapes, set_weights, some
+
+Rename = Mapping[str, str] | Callable[[str], str | None] | None
+_FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedWeights:
+    """What `load_weights` did. The names are those after renaming."""
+
+    loaded: list[str]
+    skipped: list[str]
+    """Left fresh, as `skip` asked."""
+    missing: list[str]
+    """In the module but not in the file, and so left fresh."""
+    unused: list[str]
+    """In the file but not in the module."""
+    other_shape: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    """Left fresh too. Each has its shape in the file and in the module."""
+
+
+def load_weights(
+    module: nn.Module,
+    url: str | os.PathLike[str],
+    rename: Rename,
+    skip: Sequence[str] | str,
+    options: dict[str, Any] | None,
+    quiet: bool,
+) -> LoadedWeights:
+    source = Location.of(url, options)
+    stored = {clean_name(name): value for name, value in _read(source).items()}
+    materialise(module, torch.device("cpu"))
+    current = module.state_dict(keep_vars=True)
+    own = {clean_name(name): value for name, value in current.items()}
+    if _all_under("module", stored) and not _any_under("module", own) and not _names_it("module", rename):
+        # The prefix of DistributedDataParallel.
+        stored = {name.removeprefix("module."): value for name, value in stored.items()}
+    weights = _renamed(stored, rename, source)
+
+    fresh = [skip] if isinstance(skip, str) else list(skip)
+    for prefix in fresh:
+        if not _any_under(prefix, own) and not _any_under(prefix, weights):
+            raise ConfigurationError(f"skip names {prefix!r}, which is no part of the module. {_hint(prefix, own)}")
+    skipped = [name for name in own if any(_is_under(prefix, name) for prefix in fresh)]
+    weights = {name: value for name, value in weights.items() if not any(_is_under(p, name) for p in fresh)}
+    reshaped = other_shapes(module, current, weights)
+    fitting = {name: weights[name] for name in own if name in weights and name not in reshaped}
+    if not fitting:
+        raise CheckpointError(
+            f"None of the weights in {source} fit {type(module).__name__}. It has {some(list(weights)) or 'none'}, "
+            f"and the module has {some(list(own)) or 'none'}. Map one to the other with rename={{old: new}}."
+        )
+    set_weights(module, fitting, source, strict=False)
+    # A file may hold a tied weight under one of its names only.
+    filled = {id(own[name]) for name in fitting if isinstance(own[name], torch.Tensor)}
+    loaded = [name for name, value in own.items() if name in fitting or id(value) in filled]
+    accounted = {*loaded, *skipped, *reshaped}
+    report = LoadedWeights(
+        loaded=loaded,
+        skipped=[name for name in skipped if id(own[name]) not in filled],
+        missing=[name for name in own if name not in accounted],
+        unused=[name for name in weights if name not in own],
+        other_shape=reshaped,
+    )
+    shapes = [f"{name} ({there} there, {here} here)" for name, (there, here) in reshaped.items()]
+    problems = {"Missing from it": report.missing, "Of another shape": shapes, "Unused": report.unused}
+    if not quiet and (lines := [f"{kind}: {some(names)}." for kind, names in problems.items() if names]):
+        warn(
+            f"Loaded {len(loaded)} of {len(own)} weights from {source}. {' '.join(lines)} "
+            "If that is intended, name those parts in skip."
+        )
+    return report
+
+
+def _read(source: Location) -> Mapping[str, Any]:
+    # A web server may answer for a folder as it does for a file.
+    by_name = source.backend != "http" or source.name.endswith(_FILE_ENDINGS)
+    if source.name == "manifest.json" or not (by_name and first_contact(source.is_file, "read", source)):
+        state = read_checkpoint(source, weights_only=True).state()
+        use_average(state)
+        weights: Mapping[str, Any] = state["state_dict"]
+        return weights
+    data = first_contact(source.read, "read", source)
+    content = _load_safetensors(data, source) if source.name.endswith(".safetensors") else _load_torch(data, source)
+    for key in ("state_dict", "model", "model_state_dict"):
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if not (isinstance(content, Mapping) and all(isinstance(name, str) for name in content)):
+        raise CheckpointError(f"{source} holds a {type(content).__name__}, but a state_dict is needed.")
+    return content
+
+
+def _load_torch(data: bytes, source: Location) -> Any:
+    try:
+        return load_tensors(data, source)
+    except (RuntimeError, EOFError, ValueError, IndexError, KeyError) as error:
+        raise CheckpointError(f"{source} is damaged, or was not written by torch.save ({error}).") from error
+
+
+def _load_safetensors(data: bytes, source: Location) -> Any:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise ConfigurationError(f"{source} needs the safetensors package. Install it.") from None
+    try:
+        return safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{source} is damaged, or is no safetensors file ({error}).") from error
+
+
+def _renamed(stored: dict[str, Any], rename: Rename, source: Location) -> dict[str, Any]:
+    change = _by_prefix(rename, stored, source) if isinstance(rename, Mapping) else rename or str
+    origin: dict[str, str] = {}
+    for name in stored:
+        if (new := change(name)) is not None and origin.setdefault(new, name) != name:
+            raise ConfigurationError(f"rename gives both {origin[new]!r} and {name!r} the name {new!r}. Drop one.")
+    return {new: stored[name] for new, name in origin.items()}
+
+
+def _by_prefix(prefixes: Mapping[str, str], stored: dict[str, Any], source: Location) -> Callable[[str], str]:
+    for old in prefixes:
+        if not _any_under(old, stored):
+            raise ConfigurationError(f"rename names {old!r}, which is not in {source}. {_hint(old, stored)}")
+
+    def change(name: str) -> str:
+        old = max((old for old in prefixes if _is_under(old, name)), key=len, default=None)
+        if old is None:
+            return name
+        return ".".join(filter(None, [prefixes[old].strip("."), name[len(old.strip(".")) :].strip(".")]))
+
+    return change
+
+
+def _is_under(prefix: str, name: str) -> bool:
+    """By whole parts, so that "layer1" does not take in "layer10"."""
+    prefix = prefix.strip(".")
+    return prefix in ("", name) or name.startswith(f"{prefix}.")
+
+
+def _any_under(prefix: str, names: Iterable[str]) -> bool:
+    return any(_is_under(prefix, name) for name in names)
+
+
+def _all_under(prefix: str, names: Iterable[str]) -> bool:
+    return all(_is_under(prefix, name) for name in names)
+
+
+def _names_it(prefix: str, rename: Rename) -> bool:
+    return isinstance(rename, Mapping) and _any_under(prefix, rename)
+
+
+def _hint(prefix: str, names: Iterable[str]) -> str:
+    depth = prefix.strip(".").count(".") + 1
+    return suggest(prefix, list(dict.fromkeys(".".join(name.split(".")[:depth]) for name in names))[:200])
