@@ -34,7 +34,7 @@ class Checkpoints:
         self.next_time = math.inf
         """When rank 0 should ask for a checkpoint."""
         self.broken = False
-        """Whether saving itself has failed, so that trying again after the exception would be in vain."""
+        """Whether the exception came from here, so that saving after it would be in vain, or has been done."""
         self._periods = [p.every_n_train_steps for p in self.policies if p.every_n_train_steps]
         self._due_at: dict[ModelCheckpoint, float] = {}
         self._taken: set[Location] = set()
@@ -125,7 +125,9 @@ class Checkpoints:
             run.timings.checkpoints += time.perf_counter() - began
             # After saving, so that a typo costs no training.
             if moment != EMERGENCY and run.all_metrics_seen(at_end=moment == END):
+                self.broken = self._is_saved()
                 self._check_names()
+                self.broken = False
 
     def _check_names(self) -> None:
         logged = self._run.board.values

@@ -119,7 +119,9 @@ def test_runs_that_share_a_dirpath_at_the_same_time_do_not_overwrite_each_other(
         return train(name, ModelCheckpoint("shared"), *callbacks, steps=2, module=Classifier(lr=lr))
 
     outcomes = []
-    outcomes.append(run("first", At(1, lambda _: outcomes.append(Child(lambda: run("second", lr=1.0)).result())), lr=0.1))
+    outcomes.append(
+        run("first", At(1, lambda _: outcomes.append(Child(lambda: run("second", lr=1.0)).result())), lr=0.1)
+    )
     assert len(os.listdir("shared")) == 2
     for trained, result in outcomes:
         assert_same(Classifier.load_from_checkpoint(result.last_checkpoint), trained)
@@ -142,7 +144,14 @@ def test_a_misspelt_metric_is_reported_after_saving(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"mode": "best"}, {"save_top_k": -2}, {"keep_last": 1.5}, {"filename": "{epoch"}, {"dirpath": 3}, {"monitor": [""]}],
+    [
+        {"mode": "best"},
+        {"save_top_k": -2},
+        {"keep_last": 1.5},
+        {"filename": "{epoch"},
+        {"dirpath": 3},
+        {"monitor": [""]},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(ConfigurationError, match=next(iter(options))):
@@ -152,7 +161,14 @@ def test_bad_arguments(options):
 def test_ckpt_path_forms():
     result = fit([2.0, 1.0, 3.0, 4.0])
     best = Path(result.best_checkpoint)
-    for form, step in {"best": 2, "last": 4, "auto": 4, best: 2, f"file://{best}/": 2, best / "manifest.json": 2}.items():
+    for form, step in {
+        "best": 2,
+        "last": 4,
+        "auto": 4,
+        best: 2,
+        f"file://{best}/": 2,
+        best / "manifest.json": 2,
+    }.items():
         trainer = engine(run_dir="run")
         trainer.validate(Classifier(), loader(4, 4), ckpt_path=form)
         assert trainer.global_step == step

@@ -43,7 +43,10 @@ def die_at(count, owner, names):
 
 def test_twenty_kills_during_writes_and_pruning_change_nothing():
     def run(run_dir):
-        callbacks = ModelCheckpoint(every_n_train_steps=1, monitor="val_loss", keep_last=1), ModelCheckpoint(f"{run_dir}-epochs")
+        callbacks = (
+            ModelCheckpoint(every_n_train_steps=1, monitor="val_loss", keep_last=1),
+            ModelCheckpoint(f"{run_dir}-epochs"),
+        )
         return train(run_dir, *callbacks, steps=70, val_check_interval=3)
 
     def life(number, count):

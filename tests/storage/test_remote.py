@@ -18,7 +18,7 @@ from structlit import Callback, ModelCheckpoint
 from structlit.errors import CheckpointError, ConfigurationError, StorageError, StructlitWarning
 from tests.support.outage import Proxy, serving
 from tests.support.processes import Child, on_ranks
-from tests.support.s3 import KEY, SECRET, bucket, options_for  # noqa: F401
+from tests.support.s3 import KEY, SECRET, options_for
 from tests.support.saving import At, Steps, train
 from tests.support.tasks import Classifier, KillAt, assert_same, rows
 
