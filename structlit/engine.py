@@ -228,7 +228,9 @@ def _check_callbacks(callbacks: list[Callback]) -> None:
     for callback in _with_inner(callbacks):
         check_hook_names(callback)
     if sum(isinstance(callback, EMA) for callback in callbacks) > 1:
-        raise ConfigurationError("callbacks holds more than one EMA, but evaluation can use only one average. Keep one.")
+        raise ConfigurationError(
+            "callbacks holds more than one EMA, but evaluation can use only one average. Keep one."
+        )
     prefixes = [callback.prefix for callback in callbacks if isinstance(callback, Evaluator)]
     if shared := [prefix for prefix in prefixes if prefixes.count(prefix) > 1]:
         raise ConfigurationError(f"Two Evaluators have the prefix {shared[0]!r}. Give each its own.")
@@ -255,7 +257,7 @@ def _check_call(stage: str, module: Any, loaders: list[Any], datamodule: Any) ->
         )
     if stage == "predict" and not (defines(module, "predict_step") or defines(module, "forward")):
         raise ConfigurationError(
-            f"{type(module).__name__} has neither predict_step nor forward. Define predict_step(self, batch, batch_idx)."
+            f"{type(module).__name__} has neither predict_step nor forward. Define predict_step(self, batch)."
         )
 
 

@@ -88,7 +88,9 @@ class EarlyStopping(Callback):
             in_training = any(self.monitor.startswith(name) for name in trainer.train_meters.meters)
             if complete and not in_training and not trainer.hooks.on_train_epoch_end:
                 self._miss(trainer)
-        elif self.check_on_train_epoch_end is False or (self.check_on_train_epoch_end is None and self._is_new(trainer)):
+        elif self.check_on_train_epoch_end is False or (
+            self.check_on_train_epoch_end is None and self._is_new(trainer)
+        ):
             self._check(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: TaskModule) -> None:

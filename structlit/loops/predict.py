@@ -41,7 +41,9 @@ def predict(run: Run, given: Any, ckpt_path: CkptPath, keep: bool) -> Any:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _collect(run: Run, index: int, steps: Iterator[Any], kept: list[Any] | None, writers: list[PredictionWriter]) -> None:
+def _collect(
+    run: Run, index: int, steps: Iterator[Any], kept: list[Any] | None, writers: list[PredictionWriter]
+) -> None:
     world = run.world
     # At once, because the next step may reuse the memory of this one's output.
     results = (

@@ -138,7 +138,7 @@ def test_the_validation_that_closes_a_short_run_is_no_check():
 
 @pytest.mark.parametrize(("period", "steps"), [({"batches": 2}, 2), ({"batches": 8, "val_check_interval": 3}, 3)])
 def test_a_typo_is_raised_at_the_first_check_and_costs_no_training(period, steps):
-    with pytest.raises(ConfigurationError, match="EarlyStopping monitors 'val_los'.*Did you mean 'val_loss'"):
+    with pytest.raises(ConfigurationError, match=r"EarlyStopping monitors 'val_los'.*Did you mean 'val_loss'"):
         fit([1] * 8, EarlyStopping("val_los"), run_dir="run", **period)
     task = Climber()
     assert engine(run_dir="run").test(task, ONE_BATCH, ckpt_path="last") == {"weight": steps}
