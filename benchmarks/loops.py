@@ -71,13 +71,26 @@ def structlit(work: Work, tick: Tick, **options: Any) -> float:
     return work.score(module.net)
 
 
+class OneLoader:
+    """Lightning would take a list of batches for a list of loaders."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Any:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+
 def lightning(work: Work, tick: Tick) -> float:
     """With its logger, progress bar and checkpointing off, which is in its favour."""
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    module = task(lightning.LightningModule, work, tick)
+    module, batches = task(lightning.LightningModule, work, tick), work.batches()
     lightning.Trainer(
         accelerator=work.device,
         devices=1,
@@ -87,7 +100,7 @@ def lightning(work: Work, tick: Tick) -> float:
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(module, work.batches())
+    ).fit(module, batches if isinstance(batches, DataLoader) else OneLoader(batches))
     return work.score(module.net)
 
 

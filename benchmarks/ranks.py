@@ -87,7 +87,7 @@ def _start(name: str, folder: str) -> None:
         base, trainer = loops.TaskModule, loops.Engine(processes=2, max_epochs=1, run_dir=f"{folder}/run")
     module = loops.task(base, work, lambda: mark("step"))
     mark("fit")
-    trainer.fit(module, work.batches())
+    trainer.fit(module, loops.OneLoader(work.batches()) if name == "Lightning" else work.batches())
 
 
 if __name__ == "__main__":

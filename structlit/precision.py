@@ -28,6 +28,9 @@ class Precision:
         self.autocast_dtype = _AUTOCAST.get(name)
         self.scaler = torch.amp.GradScaler(device.type) if name == "16-mixed" else None
         self._device_type = device.type
+        if self.scaler is not None:
+            # Makes the scale now, for a rank that has no loss in its first step.
+            self.scaler.scale(torch.zeros((), device=device))
 
     def convert(self, module: nn.Module) -> None:
         if self.dtype is None:

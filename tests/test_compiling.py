@@ -76,20 +76,32 @@ def test_ever_changing_shapes_end_in_one_dynamic_graph_and_copies_keep_their_own
     assert len(graphs) == 4
 
 
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Blocks(Classifier):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(Block(6, 16), Block(16, 3))
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_compiled_ranks_follow_one_eager_process(strategy):
     def run():
         graphs = trace_only(pytest.MonkeyPatch())
         result = engine(max_steps=8, run_dir="two", compile=True, strategy=strategy, accumulate_grad_batches=2).fit(
-            Classifier(), loader(35, 4, shuffle=True), loader(9, 4)
+            Blocks(), loader(35, 4, shuffle=True), loader(9, 4)
         )
         return result.last_checkpoint, len(graphs)
 
     (path, graphs), _ = on_ranks(2, run)
-    expected = Classifier()
+    expected = Blocks()
     engine(max_steps=8, accumulate_grad_batches=2).fit(expected, loader(35, 8, shuffle=True))
     assert graphs > 0
-    assert_same(Classifier.load_from_checkpoint(path), expected, 1e-5)
+    assert_same(Blocks.load_from_checkpoint(path), expected, 1e-5)
 
 
 def test_with_the_real_compiler_a_resumed_run_is_bit_identical():

@@ -104,7 +104,7 @@ class IndexedFeed(Feed):
 
     def _deal(self, batches: Iterator[list[Any]]) -> Iterator[_Round]:
         position = self._position
-        for dealt in chunks(batches, self._ranks):
+        for dealt in map(list, zip(batches)) if self._ranks == 1 else chunks(batches, self._ranks):
             if self._whole_rounds and len(dealt) < self._ranks:
                 return
             yield position, dealt

@@ -82,7 +82,10 @@ class Order:
         items = chain(head, items)
         if self.batch_size is None:
             return _after(items, skip), head
-        return self._form(islice(items, skip, None), self.batch_size), head
+        items = islice(items, skip, None)
+        if self._stride == 1 and not self.drop_last:
+            return chunks(items, self.batch_size), head
+        return self._form(items, self.batch_size), head
 
     def _form(self, indices: Iterator[Any], size: int) -> Iterator[list[Any]]:
         for chunk in chunks(indices, size * self._stride):

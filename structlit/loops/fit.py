@@ -75,22 +75,22 @@ def train_epoch(run: Run) -> bool:
     votes_late = _votes_late(run)
     if progress.epoch_steps:
         after_step(run, vote=True)
-    while not feed.exhausted:
-        if run.stop_reason is not None:
-            return False
+    stopping = run.stop_reason is not None
+    while not (feed.exhausted or stopping):
         run.recovery.mark(before_step=True)
         began = time.perf_counter()
         window = feed.take(rounds)
         run.timings.data += time.perf_counter() - began
         if window is None:
-            break
+            return True
         train_step(run, window)
         after_step(run, votes_late)
+        stopping = run.stop_reason is not None
         # Last, so that a checkpoint holds this step's scheduler and callback state. If the epoch or the run ends
         # here, the checkpoint that follows serves for this one.
-        if not feed.exhausted and run.stop_reason is None:
+        if not (feed.exhausted or stopping):
             run.checkpoints.save_if_due(STEP)
-    return not run.votes.signal
+    return feed.exhausted and not run.votes.signal
 
 
 def after_step(run: Run, vote: bool) -> None:

@@ -20,7 +20,7 @@ def read_loss(output: Any, samples: int) -> tuple[torch.Tensor | None, Weight]:
             if "loss" not in output:
                 raise ConfigurationError(f'training_step returned the keys {list(output)}. Put the loss under "loss".')
             loss, weight = output["loss"], read_weight(output, samples)
-            if loss is None or (type(weight) is not torch.Tensor and weight == 0):
+            if loss is None or (samples and type(weight) is not torch.Tensor and weight == 0):
                 return None, 0
         if not isinstance(loss, torch.Tensor):
             raise ConfigurationError(

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import astuple, dataclass
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ Weight = float | torch.Tensor
 """A tensor only when it lives on an accelerator, where reading it would stall the step."""
 _PACK_AT = 64
 _READ_AT = 4096
+_FORMAT = attrgetter("device", "dtype")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +37,13 @@ class Total:
     greatest: float = -math.inf
     least: float = math.inf
 
-    def add(self, value: float, weight: float, reduce: str) -> None:
-        if reduce == "sum":
-            weight = 1.0
-        if weight:
-            self.merge(value * weight, weight, value, value)
+    def add(self, values: list[float], weights: list[float]) -> None:
+        total, weight = self.sum, self.weight
+        for value, share in zip(values, weights, strict=True):
+            total += value * share
+            weight += share
+        self.sum, self.weight = total, weight
+        self.greatest, self.least = max([self.greatest, *values]), min([self.least, *values])
 
     def merge(self, sum: float, weight: float, greatest: float, least: float) -> None:
         self.sum += sum
@@ -71,40 +76,48 @@ class Meter:
         """States that the metric object held earlier and that still count."""
         self._values: list[Any] = []
         self._packs: list[Any] = []
-        self._tags: list[tuple[Weight, int]] = []
+        self._weights: list[Weight] = []
+        self._steps: list[int] = []
 
     def add(self, value: float | torch.Tensor, weight: Weight, step: int) -> None:
-        if len(self._values) >= _PACK_AT and self._tags[-1][1] != step:
+        if len(self._values) >= _PACK_AT and self._steps[-1] != step:
             self._pack()
-            if len(self._tags) >= _READ_AT:
+            if len(self._steps) >= _READ_AT:
                 self.read()
         self._values.append(value)
-        self._tags.append((weight, step))
+        self._weights.append(weight)
+        self._steps.append(step)
 
     def forget(self, step: int) -> None:
         """Drop what the newest step has added."""
-        while self._values and self._tags[-1][1] == step:
-            self._values.pop()
-            self._tags.pop()
+        while self._values and self._steps[-1] == step:
+            del self._values[-1], self._weights[-1], self._steps[-1]
 
     def _pack(self) -> None:
         values, self._values = self._values, []
-        alike = len({(v.device, v.dtype) if isinstance(v, torch.Tensor) else None for v in values}) == 1
-        self._packs.append(torch.stack(values) if alike and isinstance(values[0], torch.Tensor) else values)
+        alike = set(map(type, values)) == {torch.Tensor} and len(set(map(_FORMAT, values))) == 1
+        self._packs.append(torch.stack(values) if alike else values)
 
     def read(self) -> None:
+        if not self._steps:
+            return
         self._pack()
-        values = [v for pack in self._packs for v in (map(float, pack) if isinstance(pack, list) else pack.tolist())]
-        reduce = self.options.reduce
-        for value, (weight, step) in zip(values, self._tags, strict=True):
-            value, weight = float(value), float(weight)
-            if step != self.last_step:
-                self.step, self.last_step = Total(), step
-            self.step.add(value, weight, reduce)
-            self.epoch.add(value, weight, reduce)
-            if weight and not math.isfinite(value):
-                self.first_non_finite = min(self.first_non_finite, step)
-        self._packs, self._tags = [], []
+        values = list(map(float, chain.from_iterable(p if isinstance(p, list) else p.tolist() for p in self._packs)))
+        weights = [1.0] * len(values) if self.options.reduce == "sum" else list(map(float, self._weights))
+        steps, newest = self._steps, self._steps[-1]
+        self._packs, self._weights, self._steps = [], [], []
+        if not all(weights):
+            values, steps, weights = (list(compress(each, weights)) for each in (values, steps, weights))
+        if newest != self.last_step:
+            self.step, self.last_step = Total(), newest
+        start = len(steps)
+        while start and steps[start - 1] == newest:
+            start -= 1
+        self.step.add(values[start:], weights[start:])
+        self.epoch.add(values, weights)
+        if not all(map(math.isfinite, values)):
+            first = next(step for step, value in zip(steps, values, strict=True) if not math.isfinite(value))
+            self.first_non_finite = min(self.first_non_finite, first)
 
     def state_dict(self) -> dict[str, Any]:
         self.read()

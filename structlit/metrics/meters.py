@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from structlit.errors import ConfigurationError, suggest
 from structlit.metrics import objects
@@ -12,6 +12,7 @@ from structlit.metrics.meter import Meter, Options, Weight
 
 LOSS = "<loss>"
 """The meter for the losses that `training_step` returns. No logger or callback sees it."""
+_NOTHING_COPIED = (None, 0, None)
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 
 
@@ -30,6 +31,8 @@ class Meters:
         """Whether a value also counts towards its name without the suffix."""
         self.samples = 0
         self._pending: list[tuple[Meter, Any, Any]] = []
+        self._copied: tuple[Any, int, Any] = _NOTHING_COPIED
+        """The newest logged tensor with a gradient, its version and its copy. It is usually the loss as well."""
 
     def log(
         self,
@@ -44,14 +47,20 @@ class Meters:
         batch_size: Any,
     ) -> None:
         metric = None
-        if isinstance(value, torch.Tensor) and value.ndim == 0:
+        if type(value) is Tensor and not value.ndim:
             # A copy, because `loss += penalty` after logging would change a mere view.
-            value = value.detach().clone()
+            if value.requires_grad:
+                self._copied = value, value._version, (value := value.detach().clone())
+            else:
+                value = value.clone()
         elif objects.is_metric(value):
             metric, value = value, value._forward_cache
-            value = value.detach() if isinstance(value, torch.Tensor) and value.ndim == 0 else None
+            value = value.detach() if isinstance(value, Tensor) and value.ndim == 0 else None
         elif type(value) is not float:
             value = _as_number(name, value)
+        if metric is None and not self.suffix and type(name) is str and name in self.meters:
+            self._pending.append((self.meters[name], value, batch_size))
+            return
         suffixes = ("",) if not (self.suffix and add_suffix) else (self.suffix, "") if self.overall else (self.suffix,)
         for suffix in suffixes:
             meter = self.meters.get(name + suffix) if isinstance(name, str) else None
@@ -96,10 +105,12 @@ class Meters:
 
     def commit(self, weight: Weight, step: int) -> None:
         """Give what has been logged since the last commit its weight, unless it came with a `batch_size`."""
-        skipped = type(weight) is not torch.Tensor and weight == 0
+        if not self._pending:
+            return
+        skipped = type(weight) is not Tensor and weight == 0
         for meter, value, batch_size in self._pending:
             meter.add(value, weight if batch_size is None or skipped else batch_size, step)
-        self._pending.clear()
+        self.discard()
 
     def commit_hooks(self, step: int) -> None:
         """Commit what hooks have logged between batches, where each rank speaks for the samples that it saw."""
@@ -107,17 +118,19 @@ class Meters:
             # A rank that saw nothing counts only if no other logs the name, and not with the NaN of an empty mean.
             weight = self.samples or (1e-30 if bool(value == value) else 0.0)
             meter.add(value, weight if batch_size is None else batch_size, step)
-        self._pending.clear()
+        self.discard()
 
-    def add_loss(self, loss: torch.Tensor, weight: Weight, step: int) -> None:
+    def add_loss(self, loss: Tensor, weight: Weight, step: int) -> None:
         meter = self.meters.get(LOSS)
         if meter is None:
             meter = self.meters[LOSS] = Meter(Options(on_step=True, on_epoch=False, logger=False))
-        meter.add(loss.detach().clone(), weight, step)
+        source, version, copy = self._copied
+        meter.add(copy if source is loss and version == loss._version else loss.detach().clone(), weight, step)
 
     def discard(self) -> None:
         """Drop what has been logged since the last commit."""
         self._pending.clear()
+        self._copied = _NOTHING_COPIED
 
     def forget(self, step: int) -> None:
         """Drop all that the newest step has logged."""
@@ -163,12 +176,12 @@ class Meters:
                 meter.sealed += saved["sealed"]
 
 
-def _as_number(name: str, value: Any) -> float | torch.Tensor:
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
+def _as_number(name: str, value: Any) -> float | Tensor:
+    if isinstance(value, Tensor) and value.numel() == 1:
         return value.detach().reshape(()).clone()
     if isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, Tensor | np.ndarray):
         found, fix = f"an array of shape {tuple(value.shape)}", "Reduce it first, with .mean() for example."
     elif isinstance(value, dict) or objects.is_collection(value):
         found, fix = f"a {type(value).__name__}", "Use self.log_dict."

@@ -6,6 +6,7 @@ import torch
 from torch.optim import SGD, Optimizer
 
 from structlit.optim import fusing
+from structlit.optim.bare import bare_step
 
 
 class Unit:
@@ -16,6 +17,7 @@ class Unit:
         self._sgd = type(optimizer) is SGD and bool(optimizer.param_groups[0].get("fused"))
         self._own_zero_grad = type(optimizer).zero_grad is not Optimizer.zero_grad
         self._unchecked = fused
+        self._bare_step = bare_step(optimizer)
         self._unscaled = False
         self.item_weight: float | None = None
         """The weight that a micro-batch is expected to have. Every rank scales its losses by the same one."""
@@ -72,7 +74,9 @@ class Unit:
         if self._sgd:
             fusing.start_momentum(self.optimizer)
         if self._scaler is None:
-            return self.optimizer.step(*args, **kwargs)
+            return (
+                self._bare_step() if self._bare_step and not (args or kwargs) else self.optimizer.step(*args, **kwargs)
+            )
         result = self._scaler.step(self.optimizer, *args, **kwargs)
         self.end_scaled_step()
         return result

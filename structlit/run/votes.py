@@ -45,4 +45,8 @@ class Votes:
 
     def hold(self) -> None:
         """Vote now. Every rank must call it."""
-        self.count(self._run.world.sum(self.ballot(), "stop vote"))
+        run = self._run
+        quiet = not (run.should_stop or self.signals.received)
+        if run.world.size == 1 and quiet and time.perf_counter() < min(self.deadline, run.checkpoints.next_time):
+            return
+        self.count(run.world.sum(self.ballot(), "stop vote"))

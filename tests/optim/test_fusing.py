@@ -67,3 +67,19 @@ def test_sparse_gradients_fall_back_and_can_be_clipped():
     module = Lookup()
     engine(gradient_clip_val=1.0).fit(module, [torch.tensor([1, 1])])
     torch.testing.assert_close(module.table.weight.data, torch.tensor([[0, 0], [-0.6, -0.8], [0, 0]]))
+
+
+def test_hooks_and_patches_on_the_optimizer_still_run():
+    calls = []
+
+    class Hooked(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            optimizer = self.optimizers()
+            if batch_idx == 1:
+                self.handle = optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+            elif batch_idx == 2:
+                self.handle.remove()
+                optimizer.step = lambda: calls.append("patch")
+
+    engine().fit(Hooked(), loader(12, 4))
+    assert calls == ["hook", "patch"]
