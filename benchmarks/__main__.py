@@ -28,7 +28,7 @@ TABLES = {
     "import": footprint.imports,
     "long-run": footprint.long_run,
     "gpu": speed.gpu,
-    **{name: partial(own_process, name) for name in ("checkpoints", "memory", "prediction_memory")},
+    **{name: partial(own_process, name) for name in ("char_gpt", "checkpoints", "memory", "prediction_memory")},
 }
 
 if __name__ == "__main__":
