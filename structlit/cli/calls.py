@@ -36,8 +36,8 @@ def call(arguments: argparse.Namespace, config: Config) -> None:
     elif arguments.command == "predict":
         _predict(plan, arguments.output)
     else:
-        engine, module, data = _assemble(plan)
-        ckpt_path = _to_evaluate(plan, engine)
+        engine = _make_engine(plan)
+        ckpt_path, module, data = _to_evaluate(plan, engine), plan.build_module(), build(plan.data)
         _show(engine, getattr(engine, arguments.command)(module, datamodule=data, ckpt_path=ckpt_path))
 
 
@@ -53,14 +53,13 @@ def _enter_project(config: Config) -> None:
         sys.path[0] = home
 
 
-def _assemble(plan: Plan, *callbacks: Callback) -> tuple[Engine, Any, Any]:
+def _make_engine(plan: Plan, *callbacks: Callback) -> Engine:
+    """It comes before the module, which can take minutes to build, so that a bad setting is refused at once."""
     if plan.seed is not None:
         seed_everything(plan.seed)
-    # The Engine first: it refuses a bad setting at once, and a module can take minutes to build.
     settings = build(plan.engine.arguments)
     given = settings.get("callbacks") or []
-    engine = Engine(**settings | {"callbacks": [*(given if isinstance(given, list) else [given]), *callbacks]})
-    return engine, plan.build_module(), build(plan.data)
+    return Engine(**settings | {"callbacks": [*(given if isinstance(given, list) else [given]), *callbacks]})
 
 
 class _StoreConfig(Callback):
@@ -75,26 +74,11 @@ class _StoreConfig(Callback):
 
 
 def _fit(plan: Plan, origin: stored.Origin | None, resuming: bool) -> None:
-    settings, ckpt_path, late = plan.engine.arguments, plan.ckpt_path, []
-    if not settings.get("fast_dev_run"):
-        if settings.get("run_dir") is None:
-            if ckpt_path in ("auto", "last", "best"):
-                raise ConfigurationError(f"ckpt_path is {ckpt_path!r}, which looks in engine.run_dir. Set that too.")
-            settings["run_dir"] = new_run_dir()
-        folder = Location.of(build(settings["run_dir"]), build(settings.get("storage_options")))
-        found = survey(folder, [])
-        began_from = origin.ckpt_path if resuming and origin else None
-        if ckpt_path not in (None, "auto", "last", "best"):
-            began_from = Location.of(str(ckpt_path)).url
-        if resuming and ckpt_path is None:
-            ckpt_path = _to_resume(found, began_from)
-        store = partial(stored.store, folder, plan.sections(), stored.Origin(os.getcwd(), began_from))
-        if resuming or found.holds_a_run:
-            late = [_StoreConfig(store)]
-        elif _is_first_process(settings):
-            store()
-
-    engine, module, data = _assemble(plan, *late)
+    if plan.engine.arguments.get("fast_dev_run"):
+        engine, ckpt_path = _make_engine(plan), plan.ckpt_path
+    else:
+        engine, ckpt_path = _open_run(plan, origin, resuming)
+    module, data = plan.build_module(), build(plan.data)
     if plan.then_test:
         require_step(module, "test_step", "which then_test needs")
     result = engine.fit(module, datamodule=data, ckpt_path=ckpt_path)
@@ -102,9 +86,27 @@ def _fit(plan: Plan, origin: stored.Origin | None, resuming: bool) -> None:
         _show(engine, engine.test(module, datamodule=data, ckpt_path="best" if result.best_checkpoint else None))
 
 
-def _is_first_process(settings: dict[str, Any]) -> bool:
-    hardware = {name: settings[name] for name in ("gpus", "processes", "num_nodes") if name in settings}
-    return Engine(**hardware).is_global_zero
+def _open_run(plan: Plan, origin: stored.Origin | None, resuming: bool) -> tuple[Engine, str | None]:
+    """The Engine and its `ckpt_path`, with the config stored or about to be."""
+    settings, ckpt_path = plan.engine.arguments, plan.ckpt_path
+    if settings.get("run_dir") is None:
+        if ckpt_path in ("auto", "last", "best"):
+            raise ConfigurationError(f"ckpt_path is {ckpt_path!r}, which looks in engine.run_dir. Set that too.")
+        settings["run_dir"] = new_run_dir()
+    folder = Location.of(build(settings["run_dir"]), build(settings.get("storage_options")))
+    found = survey(folder, [])
+    began_from = origin.ckpt_path if origin else None
+    if ckpt_path not in (None, "auto", "last", "best"):
+        began_from = Location.of(str(ckpt_path)).url
+    if resuming and ckpt_path is None:
+        ckpt_path = _to_resume(found, began_from)
+    store = partial(stored.store, folder, plan.sections(), stored.Origin(os.getcwd(), began_from))
+    if resuming or found.holds_a_run:
+        return _make_engine(plan, _StoreConfig(store)), ckpt_path
+    engine = _make_engine(plan)
+    if engine.is_global_zero:
+        store()
+    return engine, ckpt_path
 
 
 def _to_resume(found: Survey, began_from: str | None) -> str:
@@ -139,7 +141,7 @@ def _show(engine: Engine, metrics: dict[str, float]) -> None:
 
 
 def _predict(plan: Plan, output: str | None) -> None:
-    engine, module, data = _assemble(plan)
+    engine, module, data = _make_engine(plan), plan.build_module(), build(plan.data)
     hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
     if output is None and not any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks):
         raise ConfigurationError("The predictions would be lost. Pass --output FILE, or add a PredictionWriter.")

@@ -21,6 +21,13 @@ _MOST_PANELS = 24
 _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
+class _PlainLogLabels(LogFormatter):
+    """0.6 where matplotlib would write 6e-01."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
+
+
 def plot(urls: list[str], output: str, patterns: list[str], log: bool, options: dict[str, Any]) -> None:
     file = Location.of(output, options)
     kind = os.path.splitext(file.name)[1][1:].lower()
@@ -83,7 +90,7 @@ def draw(runs: dict[str, Curves], names: list[str], log: bool) -> Figure:
         if log and any(value > 0 for curves in runs.values() for _, value in curves.get(name, [])):
             panel.set_yscale("log")
             panel.yaxis.set_major_formatter("{x:g}")
-            panel.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
+            panel.yaxis.set_minor_formatter(_PlainLogLabels())
         panel.set_xlim(-0.02 * last_step, 1.03 * last_step)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -121,8 +121,15 @@ def parse(data: bytes | str, source: str, as_json: bool = False) -> Any:
         why = f"line {mark.line + 1}, column {mark.column + 1}: {problem}." if mark else f"{problem}."
         why += " YAML takes spaces, not tabs." * ("'\\t'" in problem)
         why += " Put a Windows path in single quotes." * ("escape" in problem)
+        why += " Delete the lines of backticks." * ("'`'" in problem)
+        # It looks like a space, and the parser stumbles only lines later.
+        if mark and mark.buffer and (found := re.search(r"(^ *|:)\xa0", mark.buffer, re.MULTILINE)):
+            line = mark.buffer.count("\n", 0, found.end()) + 1
+            why = f"line {line} has a no-break space, as text from a web page may. Replace it with a plain one."
     except json.JSONDecodeError as error:
-        why = f"line {error.lineno}, column {error.colno}: {error.msg}. JSON has no comments and no trailing commas."
+        there = error.doc[error.pos : error.pos + 1]
+        why = f"line {error.lineno}, column {error.colno}: {error.msg}, found {repr(there) if there else 'the end'}."
+        why += " JSON has no comments and no trailing commas." * (there in ("/", "#", ",", "]", "}"))
     except (_Refused, ValueError, KeyError) as error:
         why = str(error)
     raise ConfigurationError(f"Cannot read {source}: {why}")

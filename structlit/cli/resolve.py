@@ -16,7 +16,7 @@ from typing import Any
 import jsonargparse
 
 from structlit.cli.classes import Parameter, locate, parameters_of
-from structlit.cli.stored import WITHHELD
+from structlit.cli.stored import WITHHELD, without_secrets
 from structlit.cli.words import CLASS_PATH, INHERITED, Word
 from structlit.errors import ConfigurationError, nearest, suggest, warn
 
@@ -115,7 +115,9 @@ def bind(
     defaults = {
         key: each.default
         for key, each in parameters.items()
-        if key not in given | unchecked and type(each.default) in _SCALARS
+        if key not in given | unchecked
+        and type(each.default) in _SCALARS
+        and without_secrets(each.default, key) != WITHHELD
     }
     return Recipe(None, target, arguments, defaults, check(unchecked, Any, f"{where}.dict_kwargs"), positional > 0)
 
@@ -152,7 +154,9 @@ def check(value: Any, hint: Any, where: str) -> Any:
     if isinstance(value, str) and all(part.isidentifier() for part in value.split(".")):
         if "." in value and any((typing.get_origin(member) or member) is Callable for member in members):
             target = locate(value, where)[1]
-            return _object({CLASS_PATH: value}, members, where) if isinstance(target, type) else Converted(value, target)
+            return (
+                _object({CLASS_PATH: value}, members, where) if isinstance(target, type) else Converted(value, target)
+            )
         if classes := [member for member in members if _is_open_class(member)]:
             return _object({CLASS_PATH: value}, classes, where)
     return _convert(value, members, where)
