@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from structlit.callbacks import Callback
+from structlit.callbacks import Callback, PredictionWriter
 from structlit.cli import stored
 from structlit.cli.config import Config
 from structlit.cli.plan import Plan, make_plan
@@ -141,18 +141,28 @@ def _show(engine: Engine, metrics: dict[str, float]) -> None:
 
 
 def _predict(plan: Plan, output: str | None) -> None:
-    engine, module, data = _make_engine(plan), plan.build_module(), build(plan.data)
+    name = "" if output is None else Location.of(output).name.lower()
+    as_rows, as_tensors = name.endswith((".jsonl", ".json", ".csv")), name.endswith((".pt", ".pth"))
+    if output is not None and not (as_rows or as_tensors):
+        raise ConfigurationError(f"The output is {name!r}, but its name must end in .jsonl, .json, .csv or .pt.")
+    engine = _make_engine(plan, *([PredictionWriter(output)] if output and as_rows else []))
+    ckpt_path, module, data = _to_evaluate(plan, engine), plan.build_module(), build(plan.data)
+    writers = [callback for callback in engine._callbacks if isinstance(callback, PredictionWriter)]
     hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
-    if output is None and not any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks):
+    if not (output or writers or any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks)):
         raise ConfigurationError("The predictions would be lost. Pass --output FILE, or add a PredictionWriter.")
-    file = None if output is None else Location.of(output, engine.storage_options)
-    ckpt_path = _to_evaluate(plan, engine)
-    outputs = engine.predict(module, datamodule=data, ckpt_path=ckpt_path, return_predictions=file is not None)
-    if file is not None and engine.is_global_zero:
+    outputs = engine.predict(module, datamodule=data, ckpt_path=ckpt_path, return_predictions=as_tensors)
+    if not engine.is_global_zero:
+        return
+    paths = [path for writer in writers for path in writer.paths]
+    if output and as_tensors:
+        file = Location.of(output, engine.storage_options)
+        retrying(partial(_save, outputs, file), "write", file, engine.timeout)
+        paths.append(str(file))
+    if paths:
+        print(f"Wrote the predictions to {', '.join(paths)}.")
 
-        def save() -> None:
-            with file.writing() as stream:
-                torch.save(outputs, stream)
 
-        retrying(save, "write", file, engine.timeout)
-        print(f"Wrote the predictions to {file}.")
+def _save(outputs: Any, file: Location) -> None:
+    with file.writing() as stream:
+        torch.save(outputs, stream)

@@ -5,6 +5,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from structlit.checkpoint.average import use_average
 from structlit.checkpoint.read import read_checkpoint
 from structlit.cli.runs import PATIENCE, Source, in_bytes, open_source
 from structlit.errors import CheckpointError, ConfigurationError, warn
@@ -17,11 +18,11 @@ def export(url: str, output: str, choice: str | None, which: str | None, options
         raise ConfigurationError(f"export writes safetensors, but the output is {file}. End its name in .safetensors.")
     checkpoint = read_checkpoint(folder, weights_only=True)
     state = checkpoint.state()
-    average = state["callbacks"].get("EMA", {}).get("average")
-    if which == "ema" and not average:
+    averaged = which != "raw" and use_average(state) is not None
+    if which == "ema" and not averaged:
         raise ConfigurationError(f"{folder} holds no moving average. Train with the EMA callback, or drop --weights.")
-    which = which or ("ema" if average else "raw")
-    tensors = _own_tensors(dict(state["state_dict"]) | (average if which == "ema" else {}))
+    which = "ema" if averaged else "raw"
+    tensors = _own_tensors(state["state_dict"])
     metadata = {"format": "pt", "step": str(checkpoint.manifest.step), "weights": which}
     data = safetensors.torch.save(tensors, metadata)
     retrying(lambda: file.replace(data), "write", file, PATIENCE)

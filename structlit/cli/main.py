@@ -100,7 +100,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         command.option("--print_config", "--print-config", action="store_true", help="print it resolved, and exit")
     for name in ("fit", "resume"):
         commands[name].option("--then_test", "--then-test", action="store_true", help="then test the best checkpoint")
-    commands["predict"].option("-o", "--output", help="torch.save the list of batch outputs to this path or URL")
+    commands["predict"].option("-o", "--output", help="a path or URL that ends in .jsonl, .json, .csv or .pt")
 
     for name in ("inspect", "verify", "export"):
         commands[name].add_argument("source", metavar="RUN_DIR_OR_CHECKPOINT")
