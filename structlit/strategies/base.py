@@ -39,14 +39,14 @@ class Strategy:
         tensors = [*module.parameters(), *module.buffers()]
         self._world.broadcast_tensors(tensors, "initial weights")
 
-    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool) -> None:
+    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, **options: Any) -> None:
         """Add the loss's gradients. With `sync`, then average all that have built up over the ranks.
 
         A rank with nothing to add passes None. With several optimizers, only the named one's parameters may
-        get gradients; with one, `optimizer` is None.
+        get gradients; with one, `optimizer` is None. `options` are those that a step gave `manual_backward`.
         """
         if loss is not None:
-            loss.backward(inputs=None if optimizer is None else trainable(optimizer))
+            loss.backward(**{"inputs": None if optimizer is None else trainable(optimizer)} | options)
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         """Call `update`, which steps the optimizer on the averaged, clipped gradients."""

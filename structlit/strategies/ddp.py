@@ -1,7 +1,9 @@
 """Data parallelism: every rank holds the whole module, and gradients are averaged."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,35 +58,41 @@ class DDPStrategy(Strategy):
             found += [parameter for group in each.param_groups for parameter in group["params"]]
         return list({id(parameter): parameter for parameter in found}.values())
 
-    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool) -> None:
+    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, **options: Any) -> None:
         if self._world.size == 1:
-            return super().backward(loss, optimizer, sync)
+            return super().backward(loss, optimizer, sync, **options)
         if optimizer in self._reducers and self._reducers[optimizer].outdated():
             self._reducers.pop(optimizer).close()
         if optimizer not in self._reducers:
             candidates, uses = self._candidates(optimizer), None
             if self.static_graph:
-                uses, loss = self._count_uses(loss, optimizer, candidates), None
+                local = partial(super().backward, loss, optimizer, sync=False, **options)
+                uses, loss = self._count_uses(candidates, local), None
                 if not any(uses):
                     return None
             with self._world.collective("DDP set-up"):
                 self._reducers[optimizer] = Reducer(self, candidates, uses)
         reducer = self._reducers[optimizer]
+        if options.get("inputs") is not None:
+            # DDP would wait for the parameters that are in the graph but not among the inputs.
+            super().backward(loss, optimizer, sync=False, **options)
+            loss = None
+        options.pop("inputs", None)
         if loss is None and not sync:
             return None
         inputs = None if optimizer is None else trainable(optimizer)
         if not sync:
-            return reducer.backward(loss, inputs, sync=False)
+            return reducer.backward(loss, inputs, sync=False, **options)
         pulse = self._world.pulse
         pulse.collectives += 1
         pulse.last_collective, pulse.waiting = "gradient sync", True
-        reducer.backward(loss, inputs, sync=True)
+        reducer.backward(loss, inputs, sync=True, **options)
         pulse.waiting = False
         if not self.find_unused_parameters and not reducer.finished():
             raise ConfigurationError(self._name_unused(reducer))
         return None
 
-    def _count_uses(self, loss: torch.Tensor | None, optimizer: Optimizer | None, among: list[Any]) -> list[int]:
+    def _count_uses(self, among: list[torch.Tensor], backward: Callable[[], None]) -> list[int]:
         """Run this backward pass without DDP, and count the gradients that each parameter gets.
 
         DDP would take each rank's first pass for the graph, and a rank without a batch has none.
@@ -93,7 +101,7 @@ class DDPStrategy(Strategy):
         hooks = [
             p.register_post_accumulate_grad_hook(lambda p: counts.update([id(p)])) for p in among if p.requires_grad
         ]
-        super().backward(loss, optimizer, sync=False)
+        backward()
         for hook in hooks:
             hook.remove()
         return [int(count) for count in self._world.max([counts[id(p)] for p in among], "static graph")]

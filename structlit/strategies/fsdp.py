@@ -79,9 +79,15 @@ class FSDPStrategy(Strategy):
     def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
         return self._pacer.run(step, args) if self._sharded else step(*args)
 
-    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool) -> None:
+    def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, **options: Any) -> None:
+        if not self._sharded:
+            return super().backward(loss, optimizer, sync, **options)
+        if options.get("inputs") is not None or options.get("create_graph"):
+            raise ConfigurationError(
+                'FSDP cannot run manual_backward with inputs or create_graph. Use toggle_optimizer, or strategy="zero".'
+            )
         # Every round is averaged, because putting that off would leave whole gradients on each rank.
-        return self._pacer.backward(loss) if self._sharded else super().backward(loss, optimizer, sync)
+        return self._pacer.backward(loss, options)
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         if self._sharded:

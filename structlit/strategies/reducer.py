@@ -95,14 +95,16 @@ class Reducer:
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def backward(self, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, sync: bool) -> None:
+    def backward(
+        self, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, sync: bool, **options: Any
+    ) -> None:
         if loss is None:
             loss = self._nothing()
         if sync or self._finds_unused:
             self._ddp.require_backward_grad_sync = sync
             loss = self._ddp(loss)
         assert loss is not None
-        loss.backward(inputs=inputs and [*inputs, *self._anchor])
+        loss.backward(inputs=inputs and [*inputs, *self._anchor], **options)
 
     def _nothing(self) -> torch.Tensor:
         """The loss of a rank that only joins in."""

@@ -65,7 +65,7 @@ class Pacer:
             self._rest()
         return output
 
-    def backward(self, loss: torch.Tensor | None) -> None:
+    def backward(self, loss: torch.Tensor | None, options: dict[str, Any]) -> None:
         self._leave()
         if loss is not None and self._sat_out:
             raise ConfigurationError(_DIFFERENT_UNITS)
@@ -75,8 +75,8 @@ class Pacer:
         if loss is None:
             self._rest()
         else:
-            loss.register_hook(self._state._pre_backward)
-            loss.backward()
+            with loss.register_hook(self._state._pre_backward):
+                loss.backward(**options)
             self._stop_announcing()
         self._in_backward = False
         if anyone:
