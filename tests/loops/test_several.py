@@ -337,3 +337,15 @@ def test_a_killed_run_ends_as_the_uninterrupted_one(ranks):
     for found, metrics in killed_and_resumed(ranks, train, 6):
         assert_same(found, expected)
         assert metrics == expected_metrics
+
+
+def test_sharded_optimizers_and_synced_batchnorm_follow_one_process():
+    def fit(batch_size, **options):
+        module = Cycle(every=2)
+        module.stem.append(nn.BatchNorm1d(6))
+        module.stem[0].bias = None  # Before a BatchNorm its gradient is rounding noise, which Adam would amplify.
+        quiet(max_epochs=2, sync_batchnorm=True, **options).fit(module, loader(19, batch_size))
+        return weights(module)
+
+    for found in on_ranks(2, partial(fit, 4, strategy="zero")):
+        assert_same(found, fit(8), 1e-4)
