@@ -28,6 +28,7 @@ from structlit.run.folder import RunFolder
 from structlit.run.gather import all_gather
 from structlit.run.hooks import Hooks
 from structlit.run.recovery import Recovery
+from structlit.run.view import TrainerView
 from structlit.run.votes import Votes
 from structlit.settings import Settings
 from structlit.strategies import Strategy
@@ -35,7 +36,7 @@ from structlit.strategies.batchnorm import SyncedBatchNorm
 from structlit.task import TaskModule
 
 
-class Run:
+class Run(TrainerView):
     # The loops set these as the call gets under way.
     seed: int
     feed: Feed
@@ -92,6 +93,8 @@ class Run:
         self.sanity_checking = False
         self.closing = False
         """Whether this is the extra validation after a stop, which a longer run would not have had."""
+        self.epoch_end_owed = False
+        """Whether the checkpoint is one that Lightning wrote part of the way through an epoch's end."""
         self.failure: BaseException | None = None
         self.votes = Votes(self)
         self.checkpoints = Checkpoints(self)

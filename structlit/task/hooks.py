@@ -7,6 +7,13 @@ from torch.optim import Optimizer
 
 
 class ModuleHooks:
+    example_input_array: Any = None
+    """For your own use, such as tracing or export. The Engine does not read it."""
+
+    def configure_callbacks(self) -> Any:
+        """Callbacks that this module always needs. They replace the Engine's of the same class."""
+        return []
+
     def configure_model(self) -> None:
         """Build layers here, on the meta device if they are too large for one rank. It runs once for each module."""
 
@@ -20,10 +27,15 @@ class ModuleHooks:
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None: ...
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None: ...
 
+    def on_before_zero_grad(self, optimizer: Optimizer) -> None: ...
     def on_before_backward(self, loss: torch.Tensor) -> None: ...
     def on_after_backward(self) -> None: ...
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """The gradients are averaged and unscaled, and not yet clipped."""
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Any = None) -> None:
+        """Update the weights. The gradients are ready and clipped, so the closure does nothing."""
+        optimizer.step(closure=optimizer_closure)
 
     def lr_scheduler_step(self, scheduler: Any, metric: float | None) -> None:
         """Step a scheduler. Override it for one whose `step` takes other arguments."""

@@ -1,0 +1,114 @@
+"""Reading a `.ckpt` file that Lightning wrote."""
+
+import re
+from typing import Any
+
+import torch
+
+from structlit.checkpoint import inert
+from structlit.checkpoint.manifest import MANIFEST, Manifest
+from structlit.checkpoint.plain import NotPlain, encode
+from structlit.errors import CheckpointError, warn
+from structlit.storage import Location, retrying
+
+LIGHTNING = "lightning"
+"""The `strategy` in the manifest that stands in for such a file's."""
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def is_lightning(file: Location, patience: float | None) -> bool:
+    """Ported code gives our folders names like "last.ckpt" too, and over HTTP a folder looks like a file."""
+    return file.name.endswith(".ckpt") and retrying(
+        lambda: file.is_file() and not (file / MANIFEST).is_file(), "read", file, patience
+    )
+
+
+def stand_in_manifest(seed: int | None = None) -> Manifest:
+    """The file records no seed, so it gets the one that a fresh run would."""
+    seed = torch.initial_seed() if seed is None else seed
+    return Manifest(
+        run_id="", sequence=0, step=0, epoch=0, seed=seed, created="", structlit_version="", world_size=1,
+        strategy=LIGHTNING,
+    )  # fmt: skip
+
+
+def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
+    """The file as an encoded checkpoint of weights. What training needs is left in it, in Lightning's layout."""
+    data = retrying(file.read, "read", file, patience)
+    try:
+        state, left_out = _plain_parts(_checked(inert.load(data), file), file)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        # What is wrong with a file can surface as nearly any exception of the zip reader or the unpickler.
+        cause = re.sub(
+            r"(?s).*WeightsUnpickler error:\s*|.*If you got the file from a trusted source\.", "", str(error)
+        )
+        raise CheckpointError(
+            f"{file} cannot be read as a Lightning checkpoint without running code from it "
+            f"({type(error).__name__}: {(cause.strip().splitlines() or [''])[0]}). If it is cut short, copy it "
+            'again. If you trust it, torch.load it yourself and torch.save its "state_dict" and plain values anew.'
+        ) from error
+    unsaved = [path[1] for path in left_out if path[0] == "hyper_parameters" and len(path) == 2]
+    others = {path: kind for path, kind in left_out.items() if path[0] not in _HYPERPARAMETERS or len(path) == 1}
+    if others:
+        places = ", ".join(f"{'.'.join(map(str, path))} ({kind})" for path, kind in others.items())
+        warn(f"These parts of {file} are left out, because only running code from it could load them: {places}.")
+    # LightningCLI adds names of its own, and "kwargs" is Lightning's word for no single argument.
+    hparams = state.get("hyper_parameters", {})
+    name = state.get("hparams_name")
+    plain: dict[str, Any] = encode(
+        state
+        | {
+            "hyper_parameters": {k: v for k, v in hparams.items() if k not in ("_instantiator", "_class_path")},
+            "unsaved_hyper_parameters": unsaved,
+            "hparams_name": None if name == "kwargs" else name,
+            "epoch": state.get("epoch", 0),
+            "global_step": _steps(state),
+            "callbacks": state.get("callbacks", {}),
+        }
+    )
+    return plain
+
+
+def _checked(content: Any, file: Location) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("state_dict"), dict):
+        raise CheckpointError(
+            f'{file} is no Lightning checkpoint: it has no "state_dict". If it holds bare weights, use '
+            "module.load_state_dict(torch.load(path))."
+        )
+    return content
+
+
+def _plain_parts(content: dict[str, Any], file: Location) -> tuple[dict[str, Any], dict[tuple[Any, ...], str]]:
+    """All that is data, and the class at each place that is not. One odd entry must not cost the weights."""
+    left_out: dict[tuple[Any, ...], str] = {}
+
+    def entries(mapping: dict[Any, Any], path: tuple[Any, ...]) -> dict[Any, Any]:
+        kept = {}
+        for key, value in mapping.items():
+            try:
+                if not path and key in (*_HYPERPARAMETERS, "callbacks") and isinstance(value, dict):
+                    kept[key] = entries(value, (key,))
+                elif not path and key == "lr_schedulers":
+                    kept[key] = [entries(each, (key, index)) for index, each in enumerate(value)]
+                else:
+                    kept[inert.rebuild(key)] = inert.rebuild(value)
+            except NotPlain as error:
+                left_out[(*path, key)] = str(error)
+        return kept
+
+    state = entries(content, ())
+    if "state_dict" not in state:
+        raise CheckpointError(
+            f"The weights in {file} include a {left_out['state_dict',]}, which only running code from the file could "
+            "load. If you trust it, torch.load it yourself and pass its weights to module.load_state_dict."
+        )
+    return state, left_out
+
+
+def _steps(state: dict[str, Any]) -> int:
+    """In manual optimization Lightning counts each optimizer's updates, and we count batches."""
+    loop = state.get("loops", {}).get("fit_loop", {})
+    manual = loop.get("epoch_loop.manual_optimization.optim_step_progress", {}).get("total", {}).get("completed")
+    return int(loop["epoch_loop.batch_progress"]["total"]["processed"] if manual else state.get("global_step", 0))

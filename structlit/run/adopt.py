@@ -1,0 +1,208 @@
+"""Making a Lightning checkpoint into one that `fit` resumes from. What it lacks is taken from the fresh run."""
+
+import ast
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+
+from structlit.checkpoint.plain import copy_to_host, encode
+from structlit.checkpoint.read import Checkpoint
+from structlit.checkpoint.shards import Assembly, Template
+from structlit.data.open import loaders_in
+from structlit.errors import CheckpointError, warn
+from structlit.optim.state import KERNEL_OPTIONS, parameter_names
+from structlit.progress import Progress
+from structlit.run.state import _rank_state
+
+if TYPE_CHECKING:
+    from structlit.run.run import Run
+
+_FROM_WEIGHTS = "start a new run from the weights with module.load_weights(url)"
+_SCHEDULE_OPTIONS = ("base_lrs", "T_max", "eta_min", "gamma", "step_size", "milestones", "total_iters", "total_steps",
+                     "_schedule_phases", "patience", "factor")  # fmt: skip
+
+
+@dataclass
+class _Place:
+    """Where in its loop Lightning wrote the file."""
+
+    epoch: int
+    """The last one that was begun."""
+    batches: int
+    at_epoch_end: bool
+    before_validation: bool
+    epoch_closed: bool
+    """Whether plateau schedulers have had their turn, which comes after Lightning's checkpoint callback."""
+
+
+def adopt(run: "Run", checkpoint: Checkpoint, template: Template | None) -> Checkpoint:
+    """Every rank must call it."""
+    saved, file = checkpoint.state(), checkpoint.folder
+    if run.stage == "fit":
+        if "optimizer_states" not in saved:
+            raise CheckpointError(
+                f"{file} holds no optimizer state, so training cannot go on. You can {_FROM_WEIGHTS}."
+            )
+        if "epoch_progress" not in saved.get("loops", {}).get("fit_loop", {}):
+            raise CheckpointError(
+                f"{file} lacks the counters that Lightning writes since 1.6. You can {_FROM_WEIGHTS}."
+            )
+        saved |= _training_state(run, saved, file)
+    plain, assembly = encode(saved), Assembly(template)
+    assembly.split_whole(plain)
+    assembly.put_into(plain)
+    return replace(checkpoint, _plain=plain)
+
+
+def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str, Any]:
+    _check_set_up(run, saved, file)
+    place, step = _place(run, saved["loops"]["fit_loop"]), saved["global_step"]
+    progress = Progress(step=step, epoch=place.epoch + place.at_epoch_end, scheduled_step=step)
+    progress.scheduled_epoch = progress.epoch - 1
+    # The file holds no metrics, so a run that has nothing left to train validates once more.
+    if not (place.before_validation or place.at_epoch_end or step == run.max_steps):
+        progress.validated_step = step
+    progress.seconds = saved["callbacks"].pop("Timer", {}).get("time_elapsed", {}).get("train", 0.0)
+    own = copy_to_host(_rank_state(run), ("ranks",))
+    if place.at_epoch_end:
+        plateau = run.manual is None and any(s.reduce_on_plateau and s.interval == "epoch" for s in run.schedules)
+        run.epoch_end_owed = not place.epoch_closed and (plateau or place.before_validation)
+    else:
+        # The file holds no gradients, so a window that was half done starts again.
+        progress.epoch_steps = place.batches // run.settings.accumulate_grad_batches
+        own["data"] = _data_position(run, place.epoch, progress.epoch_steps, file)
+    states = dict(zip(run.units, saved["optimizer_states"], strict=True))
+    return {
+        # Under Lightning's WeightAveraging, "state_dict" holds the average.
+        "state_dict": saved.get("current_model_state", saved["state_dict"]),
+        "optimizer_states": {name: _by_name(run, name, state) for name, state in states.items()},
+        "item_weights": dict.fromkeys(run.units),
+        "scaler": saved.get("MixedPrecision") or saved.get("MixedPrecisionPlugin", {}),
+        "progress": progress.state_dict(),
+        "metrics": run.board.state_dict(),
+        "loggers": {},
+        "manual": {},
+        "as_configured": _as_configured(run, saved, states),
+        "switched": {"training": {}, "requires_grad": {}},
+        "datamodule": saved.get(type(run.datamodule).__qualname__, {}),
+        "callbacks": _callbacks(saved["callbacks"], step - place.before_validation),
+        "ranks": [own] * run.world.size,
+    }
+
+
+def _place(run: "Run", loop: dict[str, Any]) -> _Place:
+    # Not the file's "epoch", which means something else at each of the points where one can be written.
+    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    done, length = batches["current"]["processed"], run.feed.length
+    last = batches["is_last_batch"] and done == batches["current"]["ready"]
+    return _Place(
+        epoch=max(epochs["started"] - 1, 0),
+        batches=done,
+        at_epoch_end=bool(last or (length is not None and done >= length)),
+        before_validation=batches["current"]["completed"] < done,
+        epoch_closed=epochs["completed"] >= epochs["started"],
+    )
+
+
+def _data_position(run: "Run", epoch: int, steps: int, file: object) -> dict[str, Any]:
+    feed = run.feed
+    if steps:
+        if run.world.rank == 0 and any(map(_may_shuffle, loaders_in(run.train_dataloader))):
+            warn(
+                f"{file} was written inside an epoch, and Lightning does not store the order of the data. The epoch "
+                "gets its remaining steps, but if it is shuffled they may repeat or miss samples."
+            )
+        feed.start(epoch)
+        for _ in range(steps):
+            feed.take(run.settings.accumulate_grad_batches)
+            run.world.pulse.beats += 1
+    position: dict[str, Any] = copy_to_host(feed.state_dict(), ("ranks",))
+    feed.reset()
+    return position
+
+
+def _may_shuffle(loader: Any) -> bool:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+    return type(sampler) is not SequentialSampler
+
+
+def _check_set_up(run: "Run", saved: dict[str, Any], file: object) -> None:
+    """The file names no classes and no parameters, so only counts and option names can be compared."""
+
+    def refuse(there: str, here: str) -> CheckpointError:
+        return CheckpointError(
+            f"{file} has {there}, but configure_optimizers returns {here}. Restore the set-up, or {_FROM_WEIGHTS}."
+        )
+
+    def differ(there: Any, here: Any) -> list[str]:
+        # Versions of torch add options, but another class also lacks some.
+        there, here = ({k for k in keys if k[0] != "_" and k not in KERNEL_OPTIONS} for keys in (there, here))
+        return sorted(there - here - {"verbose"}) if here - there else []
+
+    sizes = [[len(group["params"]) for group in state["param_groups"]] for state in saved["optimizer_states"]]
+    ours = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in run.optimizers]
+    if sizes != ours:
+        raise refuse(f"optimizers whose groups hold {sizes} parameters", str(ours))
+    if len(saved["lr_schedulers"]) != len(run.schedules):
+        raise refuse(f"{len(saved['lr_schedulers'])} scheduler(s)", str(len(run.schedules)))
+    for state, optimizer in zip(saved["optimizer_states"], run.optimizers, strict=True):
+        if odd := differ(state["param_groups"][0], optimizer.param_groups[0]):
+            raise refuse(f"an optimizer with the options {odd}", type(optimizer).__name__)
+    for state, schedule in zip(saved["lr_schedulers"], run.schedules, strict=True):
+        if odd := differ(state, schedule.scheduler.state_dict()):
+            raise refuse(f"a scheduler with the options {odd}", type(schedule.scheduler).__name__)
+
+
+def _by_name(run: "Run", name: str, state: dict[str, Any]) -> dict[str, Any]:
+    places = [index for group in state["param_groups"] for index in group["params"]]
+    names = dict(zip(places, parameter_names(run.module, run.units[name].optimizer), strict=True))
+    return state | {
+        "state": {names.get(index, index): own for index, own in state["state"].items()},
+        "param_groups": [group | {"params": [names[i] for i in group["params"]]} for group in state["param_groups"]],
+    }
+
+
+def _as_configured(run: "Run", saved: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
+    """The old run's set-up, as far as the file shows it, so that an edit since then is reported."""
+    now, scheduled = run.as_configured, [schedule.scheduler.optimizer for schedule in run.schedules]
+
+    def group(new: dict[str, Any], old: dict[str, Any], moves: bool) -> dict[str, Any]:
+        fixed = ("initial_lr", "max_lr", "min_lr", "weight_decay") if moves else new
+        return new | {key: old[key] for key in fixed if key in old and key in new}
+
+    return now | {
+        "hparams": saved["hyper_parameters"],
+        "data_hparams": saved.get("datamodule_hyper_parameters", {}),
+        "groups": {
+            name: [
+                group(new, old, run.units[name].optimizer in scheduled)
+                for new, old in zip(groups, states[name]["param_groups"], strict=True)
+            ]
+            for name, groups in now["groups"].items()
+        },
+        "schedulers": [
+            new | {key: old[key] for key in _SCHEDULE_OPTIONS if key in old and key in new}
+            for new, old in zip(now["schedulers"], saved["lr_schedulers"], strict=True)
+        ],
+    }
+
+
+def _callbacks(states: dict[str, Any], checked_step: int) -> dict[str, Any]:
+    """A user's own callbacks keep their keys. Lightning's checkpoint files are not ours to rank or delete."""
+    ours = {}
+    for key, state in states.items():
+        if key.startswith("EarlyStopping{"):
+            options, best = ast.literal_eval(key.removeprefix("EarlyStopping")), float(state["best_score"])
+            if abs(best) != float("inf"):
+                counts = {name: state[name] for name in ("wait_count", "stopped_epoch")}
+                ours[f"EarlyStopping[{options['mode']} {options['monitor']}]"] = counts | {
+                    "best_score": best,
+                    "score": best,
+                    "step": checked_step,
+                }
+        elif not key.startswith("ModelCheckpoint"):
+            ours[key] = state
+    return ours

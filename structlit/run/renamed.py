@@ -1,0 +1,115 @@
+"""Our way to do what Lightning does under names that we lack."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from structlit.errors import ConfigurationError, suggest
+
+_HARDWARE = 'Use gpus=2, gpus=[0, 2] or gpus="all"; for the CPU, gpus=0 or processes=2. The default is one GPU, if any.'
+_AT_LEAST = "Give EarlyStopping more patience, or set trainer.should_stop yourself once the run is long enough."
+
+ARGUMENTS = {
+    "accelerator": _HARDWARE,
+    "devices": _HARDWARE,
+    "default_root_dir": "Use run_dir, which is the folder of this one run.",
+    "min_epochs": _AT_LEAST,
+    "min_steps": _AT_LEAST,
+    "overfit_batches": "Pass the same list of batches as training and validation data, or use limit_train_batches.",
+    "enable_model_summary": "Leave it out. enable_progress_bar=False silences the run.",
+    "benchmark": "Set torch.backends.cudnn.benchmark before the call.",
+    "inference_mode": "Leave it out. Evaluation runs under no_grad, so torch.enable_grad() works in a step.",
+    "use_distributed_sampler": "Leave it out. Your sampler is always kept, and its batches are dealt to the ranks.",
+    "profiler": "Use callbacks=[structlit.callbacks.Profiler()].",
+    "detect_anomaly": 'Call torch.autograd.set_detect_anomaly(True) first. on_non_finite="raise" is the default.',
+    "barebones": "Use logger=False, enable_checkpointing=False and enable_progress_bar=False.",
+    "plugins": "Use precision, strategy and storage_options. SLURM, torchrun and MPI are recognised without one.",
+    "reload_dataloaders_every_n_epochs": "Give the data set or sampler a set_epoch(epoch), which each epoch calls.",
+    "enable_autolog_hparams": "Use self.save_hyperparameters(logger=False).",
+    "model_registry": "Use run_dir, which may be a bucket's URL.",
+    # Those of Lightning 1, which much published code still has.
+    "num_processes": "Use processes.",
+    "resume_from_checkpoint": "Use fit(..., ckpt_path=...).",
+    "checkpoint_callback": "Use enable_checkpointing, or callbacks=[ModelCheckpoint(...)].",
+    "progress_bar_refresh_rate": "Use enable_progress_bar.",
+    "replace_sampler_ddp": "Leave it out. Your sampler is always kept, and its batches are dealt to the ranks.",
+    "track_grad_norm": "Use callbacks=[structlit.callbacks.GradientNormMonitor()].",
+    "terminate_on_nan": 'Leave it out. on_non_finite="raise" is the default.',
+    "amp_backend": 'Use precision="16-mixed" or "bf16-mixed".',
+    "weights_save_path": "Use ModelCheckpoint(dirpath=...).",
+}
+
+HOOKS = {
+    "training_epoch_end": "on_train_epoch_end",
+    "validation_epoch_end": "on_validation_epoch_end",
+    "test_epoch_end": "on_test_epoch_end",
+    "training_step_end": "on_train_batch_end",
+    "validation_step_end": "on_validation_batch_end",
+    "test_step_end": "on_test_batch_end",
+    "on_epoch_start": "on_train_epoch_start",
+    "on_epoch_end": "on_train_epoch_end",
+    "on_batch_start": "on_train_batch_start",
+    "on_batch_end": "on_train_batch_end",
+    "backward": "on_before_backward and on_after_backward, or manual optimization",
+    "optimizer_zero_grad": "on_before_zero_grad; gradients are set to None already",
+    "configure_gradient_clipping": "torch.nn.utils.clip_grad_norm_ in on_before_optimizer_step",
+    "configure_sharded_model": "configure_model",
+    "on_validation_model_zero_grad": "on_validation_start",
+    "on_validation_model_eval": "on_validation_start",
+    "on_validation_model_train": "on_validation_end",
+    "on_test_model_eval": "on_test_start",
+    "on_test_model_train": "on_test_end",
+    "on_predict_model_eval": "on_predict_start",
+}
+
+TRAINER_ATTRIBUTES = {
+    "accelerator": "Use pl_module.device.",
+    "device_ids": "Use pl_module.device, or trainer.num_devices.",
+    "precision_plugin": "Use trainer.precision. Hooks see gradients unscaled in on_before_optimizer_step.",
+    "scaler": "Use on_before_optimizer_step, where gradients are unscaled.",
+    "fit_loop": "Use trainer.global_step, trainer.current_epoch and the hooks' batch_idx.",
+    "profiler": "Use structlit.callbacks.Profiler and torch.profiler.record_function.",
+    "progress_bar_callback": "Use self.log(..., prog_bar=True) and self.print.",
+    "early_stopping_callback": "Look in trainer.callbacks.",
+    "checkpoint_callbacks": "Use trainer.checkpoint_callback, or look in trainer.callbacks.",
+    "ckpt_path": "In on_train_start, trainer.global_step > 0 says that the run is resumed.",
+    "interrupted": "Use a callback's on_exception.",
+    "min_epochs": _AT_LEAST,
+    "min_steps": _AT_LEAST,
+}
+
+ENGINE_ATTRIBUTES = {
+    "save_checkpoint": "fit ends with one, in result.last_checkpoint. In a hook, use trainer.save_checkpoint.",
+    "logged_metrics": "Use callback_metrics, or the metrics in the result of fit.",
+    "log_dir": "Use run_dir.",
+    "default_root_dir": "Use run_dir.",
+    "lightning_module": "The trained weights are in the module that you passed.",
+    "model": "The trained weights are in the module that you passed.",
+}
+
+
+def check_arguments(given: Iterable[str], known: list[str]) -> None:
+    """All unknown arguments at once, so that porting a call takes one round."""
+    lines = [
+        f"Engine has no argument {name!r}. {ARGUMENTS.get(name) or suggest(name, known)}"
+        for name in given
+        if name not in known
+    ]
+    if lines:
+        raise ConfigurationError("\n".join(lines))
+
+
+class _Lacking:
+    """Not a `__getattr__` on the owner, which would slow every attribute that the loop reads."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return self
+        raise AttributeError(self._message)
+
+
+def explain_lacking(owner: type, called: str, fixes: Mapping[str, str]) -> None:
+    for name, fix in fixes.items():
+        setattr(owner, name, _Lacking(f"The {called} has no {name}. {fix}"))
