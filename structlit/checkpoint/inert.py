@@ -65,7 +65,7 @@ def _array(dtype: _Record, data: Any) -> Any:
     kind = np.dtype(dtype.args[0])
     if kind.kind not in "biufcSU":
         raise NotPlain(f"numpy.{kind.name}")
-    return np.frombuffer(data, kind.newbyteorder(dtype.state[1]))
+    return np.frombuffer(rebuild(data), kind.newbyteorder(dtype.state[1]))
 
 
 def _ndarray(record: _Record) -> Any:

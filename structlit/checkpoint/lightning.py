@@ -1,6 +1,8 @@
 """Reading a `.ckpt` file that Lightning wrote."""
 
-import re
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,17 +11,17 @@ from structlit.checkpoint import inert
 from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.checkpoint.plain import NotPlain, encode
 from structlit.errors import CheckpointError, warn
-from structlit.storage import Location, retrying
+from structlit.storage import Location, first_contact, retrying
 
 LIGHTNING = "lightning"
 """The `strategy` in the manifest that stands in for such a file's."""
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
-def is_lightning(file: Location, patience: float | None) -> bool:
+def is_lightning(file: Location) -> bool:
     """Ported code gives our folders names like "last.ckpt" too, and over HTTP a folder looks like a file."""
-    return file.name.endswith(".ckpt") and retrying(
-        lambda: file.is_file() and not (file / MANIFEST).is_file(), "read", file, patience
+    return file.name.endswith(".ckpt") and first_contact(
+        lambda: file.is_file() and not (file / MANIFEST).is_file(), "read", file
     )
 
 
@@ -35,20 +37,8 @@ def stand_in_manifest(seed: int | None = None) -> Manifest:
 def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
     """The file as an encoded checkpoint of weights. What training needs is left in it, in Lightning's layout."""
     data = retrying(file.read, "read", file, patience)
-    try:
+    with _reading(file):
         state, left_out = _plain_parts(_checked(inert.load(data), file), file)
-    except (CheckpointError, MemoryError):
-        raise
-    except Exception as error:
-        # What is wrong with a file can surface as nearly any exception of the zip reader or the unpickler.
-        cause = re.sub(
-            r"(?s).*WeightsUnpickler error:\s*|.*If you got the file from a trusted source\.", "", str(error)
-        )
-        raise CheckpointError(
-            f"{file} cannot be read as a Lightning checkpoint without running code from it "
-            f"({type(error).__name__}: {(cause.strip().splitlines() or [''])[0]}). If it is cut short, copy it "
-            'again. If you trust it, torch.load it yourself and torch.save its "state_dict" and plain values anew.'
-        ) from error
     unsaved = [path[1] for path in left_out if path[0] == "hyper_parameters" and len(path) == 2]
     others = {path: kind for path, kind in left_out.items() if path[0] not in _HYPERPARAMETERS or len(path) == 1}
     if others:
@@ -71,11 +61,37 @@ def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
     return plain
 
 
+def read_weights(data: bytes, file: Location) -> Any:
+    """The weights in a `.ckpt`, whatever else it holds. Other programs use that ending for other layouts."""
+    with _reading(file):
+        content = inert.load(data)
+        keys = ("state_dict", "model", "model_state_dict")
+        weights = next((content[key] for key in keys if isinstance(content.get(key), dict)), content)
+        return _plain_parts({"state_dict": weights}, file)[0]["state_dict"]
+
+
+@contextmanager
+def _reading(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        # What is wrong with a file can surface as nearly any exception of the zip reader or the unpickler.
+        # torch wraps the unpickler's own words in advice to switch the restriction off.
+        cause = error.__context__ if isinstance(error.__context__, pickle.UnpicklingError) else error
+        raise CheckpointError(
+            f"{file} cannot be read as a Lightning checkpoint without running code from it "
+            f"({type(cause).__name__}: {cause}). If it is cut short, copy it "
+            'again. If you trust it, torch.load it yourself and torch.save its "state_dict" and plain values anew.'
+        ) from error
+
+
 def _checked(content: Any, file: Location) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("state_dict"), dict):
         raise CheckpointError(
             f'{file} is no Lightning checkpoint: it has no "state_dict". If it holds bare weights, use '
-            "module.load_state_dict(torch.load(path))."
+            "module.load_weights(url)."
         )
     return content
 

@@ -1,11 +1,12 @@
 """Making a Lightning checkpoint into one that `fit` resumes from. What it lacks is taken from the fresh run."""
 
-import ast
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
+from structlit.callbacks import EarlyStopping
 from structlit.checkpoint.plain import copy_to_host, encode
 from structlit.checkpoint.read import Checkpoint
 from structlit.checkpoint.shards import Assembly, Template
@@ -32,6 +33,7 @@ class _Place:
     batches: int
     at_epoch_end: bool
     before_validation: bool
+    before_epoch_hooks: bool
     epoch_closed: bool
     """Whether plateau schedulers have had their turn, which comes after Lightning's checkpoint callback."""
 
@@ -67,7 +69,7 @@ def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str
     own = copy_to_host(_rank_state(run), ("ranks",))
     if place.at_epoch_end:
         plateau = run.manual is None and any(s.reduce_on_plateau and s.interval == "epoch" for s in run.schedules)
-        run.epoch_end_owed = not place.epoch_closed and (plateau or place.before_validation)
+        run.epoch_end_owed = not place.epoch_closed and (plateau or place.before_epoch_hooks)
     else:
         # The file holds no gradients, so a window that was half done starts again.
         progress.epoch_steps = place.batches // run.settings.accumulate_grad_batches
@@ -86,7 +88,7 @@ def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str
         "as_configured": _as_configured(run, saved, states),
         "switched": {"training": {}, "requires_grad": {}},
         "datamodule": saved.get(type(run.datamodule).__qualname__, {}),
-        "callbacks": _callbacks(saved["callbacks"], step - place.before_validation),
+        "callbacks": _callbacks(run, saved["callbacks"], place, step),
         "ranks": [own] * run.world.size,
     }
 
@@ -101,6 +103,7 @@ def _place(run: "Run", loop: dict[str, Any]) -> _Place:
         batches=done,
         at_epoch_end=bool(last or (length is not None and done >= length)),
         before_validation=batches["current"]["completed"] < done,
+        before_epoch_hooks=epochs["processed"] < epochs["started"],
         epoch_closed=epochs["completed"] >= epochs["started"],
     )
 
@@ -190,19 +193,19 @@ def _as_configured(run: "Run", saved: dict[str, Any], states: dict[str, Any]) ->
     }
 
 
-def _callbacks(states: dict[str, Any], checked_step: int) -> dict[str, Any]:
+def _callbacks(run: "Run", states: dict[str, Any], place: _Place, step: int) -> dict[str, Any]:
     """A user's own callbacks keep their keys. Lightning's checkpoint files are not ours to rank or delete."""
-    ours = {}
-    for key, state in states.items():
-        if key.startswith("EarlyStopping{"):
-            options, best = ast.literal_eval(key.removeprefix("EarlyStopping")), float(state["best_score"])
-            if abs(best) != float("inf"):
-                counts = {name: state[name] for name in ("wait_count", "stopped_epoch")}
-                ours[f"EarlyStopping[{options['mode']} {options['monitor']}]"] = counts | {
-                    "best_score": best,
-                    "score": best,
-                    "step": checked_step,
-                }
-        elif not key.startswith("ModelCheckpoint"):
-            ours[key] = state
+    ours = {key: state for key, state in states.items() if not key.startswith("ModelCheckpoint")}
+    for stopper in run.callbacks:
+        if not isinstance(stopper, EarlyStopping):
+            continue
+        state = ours.pop(type(stopper).__qualname__ + repr({"monitor": stopper.monitor, "mode": stopper.mode}), None)
+        if state is None or not math.isfinite(best := float(state["best_score"])):
+            continue
+        late = stopper.check_on_train_epoch_end
+        if late is None:
+            late = run.settings.val_check_interval in (None, 1.0) and run.settings.check_val_every_n_epoch == 1
+        unchecked = place.before_epoch_hooks if late else place.before_validation
+        counts = {name: state[name] for name in ("wait_count", "stopped_epoch")}
+        ours[stopper.state_key] = counts | {"best_score": best, "score": best, "step": step - unchecked}
     return ours
