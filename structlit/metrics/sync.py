@@ -103,7 +103,7 @@ def _object_readings(chosen: dict[str, Meter], world: World, kind: str, step: in
         if next((rank for rank, theirs in enumerate(everyone) if theirs[name][0]), None) == world.rank:
             states = [state for theirs in everyone for state in theirs[name][1]]
             with world.long_task():
-                values[name] = _scalars(name, objects.compute_merged(meter.metric, states))
+                values[name] = _scalars(name, _compute(name, meter, states))
     for theirs in world.all_gather(values, "metric values"):
         values |= theirs
     return [
@@ -111,6 +111,18 @@ def _object_readings(chosen: dict[str, Meter], world: World, kind: str, step: in
         for name, meter in chosen.items()
         for part, value in values.get(name, {}).items()
     ]
+
+
+def _compute(name: str, meter: Meter, states: list[objects.State]) -> Any:
+    try:
+        return objects.compute_merged(meter.metric, states)
+    except RuntimeError as error:
+        if len(meter.sealed) < 2 or meter.options.suffix:
+            raise
+        raise ConfigurationError(
+            f"{name!r} cannot be computed over all data sets, whose metric objects differ ({error}). "
+            "Log each under its own name, with add_dataloader_idx=False."
+        ) from error
 
 
 def _scalars(name: str, result: Any) -> dict[str, float]:

@@ -12,7 +12,7 @@ def fuse(optimizer: Optimizer) -> bool:
         chosen = group.get("fused") is not None or group.get("foreach") is not None
         special = group.get("differentiable") or group.get("capturable") or group.get("dampening")
         tensors = any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ())))
-        if chosen or special or tensors or not all(map(_suits_kernel, group["params"])):
+        if chosen or special or tensors or not all(_suits_kernel(optimizer, p) for p in group["params"]):
             return False
     set_fused(optimizer, True)
     return True
@@ -25,14 +25,16 @@ def set_fused(optimizer: Optimizer, fused: bool) -> None:
     optimizer._step_supports_amp_scaling = fused  # type: ignore[attr-defined]
 
 
-def _suits_kernel(parameter: torch.Tensor) -> bool:
+def _suits_kernel(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
+    # torch has no fused SGD for sharded weights. Any other subclass, a lazy one too, is unknown ground.
+    if type(parameter).__name__ not in ("Parameter", "Tensor", *["DTensor"] * (type(optimizer) is not SGD)):
+        return False
     dense = parameter.layout == torch.strided and (
         parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
     )
-    known = type(parameter).__name__ in ("Parameter", "Tensor", "DTensor")
     # 16-bit weights on the CPU are rare, and there the kernel rounds differently from the default.
     wide = parameter.dtype in (torch.float32, torch.float64) or (parameter.is_cuda and parameter.is_floating_point())
-    return dense and known and wide and parameter.device.type in ("cpu", "cuda")
+    return dense and wide and parameter.device.type in ("cpu", "cuda")
 
 
 def start_momentum(optimizer: Optimizer) -> None:

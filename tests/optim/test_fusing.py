@@ -23,6 +23,7 @@ class Mine(AdamW):
         (lambda p: AdamW(p, foreach=True), False),
         (lambda p: AdamW(p, fused=False), False),
         (Mine, False),
+        (lambda p: Adam(nn.LazyLinear(2).parameters()), False),
         (RMSprop, False),
         (lambda p: Adam([nn.Parameter(torch.ones(2, dtype=torch.complex64))]), False),
         (lambda p: Adam([nn.Parameter(torch.ones(2, 3).T)]), False),
