@@ -1,0 +1,71 @@
+"""The package as users get it: installed from a wheel or a git URL, outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.integration
+
+
+def call(*command, **options):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of what the package is built from, as a git repository."""
+    folder = tmp_path / "source"
+    shutil.copytree(ROOT / "structlit", folder / "structlit", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    call("git", "init", "--quiet", cwd=folder)
+    call("git", "add", ".", cwd=folder)
+    call("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "All", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_the_example_and_the_command_line(route, source, tmp_path):
+    target = f"git+{source.as_uri()}"
+    if route == "wheel":
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+        (target,) = tmp_path.glob("*.whl")
+        files = {path.relative_to(ROOT).as_posix() for path in (ROOT / "structlit").rglob("*.py")}
+        assert {n for n in zipfile.ZipFile(target).namelist() if "dist-info" not in n} == {*files, "structlit/py.typed"}
+
+    home = tmp_path / "environment"
+    venv.create(home, symlinks=True)
+    python = home / "bin" / "python"
+    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target)
+    # It borrows this environment's third-party packages, to save installing torch again.
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    assert call(python, "-c", "import structlit; print(structlit.__file__)").startswith(str(home))
+
+    shutil.copy(ROOT / "examples" / "digits.py", tmp_path)
+    assert call(python, "digits.py", "--epochs", 1, "--run-dir", "run").splitlines()[-1].startswith("test accuracy")
+    assert "finished" in call(home / "bin" / "structlit", "inspect", "run")
+    call(python, "-m", "structlit", "verify", "run")
+
+
+def test_users_code_type_checks_and_a_wrong_argument_does_not(tmp_path):
+    (tmp_path / "wrong.py").write_text('from structlit import Engine\n\nEngine(max_epochs="3").fit("module")\n')
+    examples = [ROOT / "examples" / f"{name}.py" for name in ("digits", "char_gpt", "super_resolution", "two_tasks")]
+    # From the root, with the project's settings, so that the linter's cache serves.
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", tmp_path / "wrong.py", *examples], capture_output=True, text=True, cwd=ROOT
+    )
+    errors = [line for line in done.stdout.splitlines() if ": error:" in line]
+    assert len(errors) == 2 and all("wrong.py:3" in line and "[arg-type]" in line for line in errors), done.stdout
