@@ -1,6 +1,7 @@
 """The Engine: settings in, a Run assembled, a loop called."""
 
 import copy
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, fields
@@ -15,7 +16,7 @@ from structlit.data import DataModule, MultiDataModule
 from structlit.distributed import World
 from structlit.errors import ConfigurationError, suggest, warn
 from structlit.launch.job import Job
-from structlit.launch.placement import job_size, launched_as
+from structlit.launch.placement import job_size, launched_as, local_processes, own_node_rank, own_nodes
 from structlit.launch.start import launch
 from structlit.loggers.base import Logger
 from structlit.loggers.group import make_loggers
@@ -27,6 +28,7 @@ from structlit.metrics.board import Board
 from structlit.progress import FitResult, Progress
 from structlit.run.folder import new_run_dir
 from structlit.run.hooks import check_hook_names, defines, require_step
+from structlit.run.named import copy_out
 from structlit.run.reporter import noting_failure
 from structlit.run.resume import CkptPath
 from structlit.run.run import Run
@@ -57,6 +59,8 @@ class Engine(Settings):
         self._strategy = make_strategy(self.strategy, job_size(self))
         self._callbacks = self.callbacks = self._with_checkpointing(self.callbacks)
         self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
+        if self._loggers:
+            self.logger = self._loggers[0]  # Ported code reads it there.
         self._run_dir_is_ours = self.run_dir is None
         self._progress, self._board = Progress(), Board()
         self._fitted: tuple[TaskModule, DataModule | None] | None = None
@@ -147,6 +151,11 @@ class Engine(Settings):
         loop = partial(predict, keep=return_predictions is None or bool(return_predictions))
         return self._evaluate("predict", loop, model, dataloaders, datamodule, ckpt_path)
 
+    def save_checkpoint(self, filepath: str | os.PathLike[str], weights_only: bool = False) -> None:
+        """Copy the checkpoint that the last call ended with, or loaded, to a folder of its own."""
+        if self.is_global_zero:
+            copy_out(self, self._callbacks, self.global_step, filepath, weights_only)
+
     def _evaluate(
         self, stage: str, loop: Callable[..., Any], module: Any, loaders: Any, datamodule: Any, ckpt_path: CkptPath
     ) -> Any:
@@ -211,9 +220,9 @@ class Engine(Settings):
 
     @property
     def global_rank(self) -> int:
-        """0, unless a launcher has started this script once for each rank."""
+        """This script's rank under a launcher, or else the first rank of the workers that it starts."""
         placement = launched_as(self)
-        return placement.rank if placement else 0
+        return placement.rank if placement else own_node_rank(own_nodes(self)) * local_processes(self)
 
     @property
     def is_global_zero(self) -> bool:

@@ -71,7 +71,9 @@ def test_every_use_after_fit_has_the_average():
     with ema.raw_weights(module):
         assert trainer.test(module, ONE_BATCH) == {"weight": 2}
     assert trainer.test(Climber(), ONE_BATCH) == {"weight": 0}
-    assert Climber.load_from_checkpoint(path).weight.item() == 1.25
+    trainer.validate(module, ONE_BATCH, ckpt_path="last")
+    trainer.save_checkpoint("copy")
+    assert [Climber.load_from_checkpoint(url).weight.item() for url in (path, "copy")] == [1.25] * 2
 
 
 def test_reported_a_checkpoint_from_inside_validation_holds_both():
@@ -148,7 +150,7 @@ def test_masks_ties_lazy_layers_and_replaced_buffers():
             return 0 * self.lazy(batch).sum() - self.weight
 
     module = Task()
-    result = engine(max_steps=3, callbacks=EMA(0.5)).fit(module, ONE_BATCH)
+    result = engine(max_steps=3, fuse_optimizer=False, callbacks=EMA(0.5)).fit(module, ONE_BATCH)
     average = stored(result.last_checkpoint)[1]
     assert average.keys() == module.state_dict().keys()
     assert [average[name].tolist() for name in ("weight", "tied", "seen")] == [2.25] * 3
