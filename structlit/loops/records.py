@@ -14,10 +14,10 @@ from structlit.errors import StorageError, warn
 from structlit.loggers.builtin import LoggerContext
 from structlit.run import report
 from structlit.run.folder import RunFolder, Survey
-from structlit.run.reporter import Reporter, add_evaluation, earlier_report, status_of
+from structlit.run.reporter import Reporter, add_evaluation, earlier_report, scrubber, status_of
 from structlit.run.run import Run
 from structlit.run.usage import job_usage, own_usage
-from structlit.storage import Appender, Location, redact, retrying
+from structlit.storage import Appender, Location, retrying
 
 _FIRST_TRY = 5.0
 """Seconds for which an evaluation tries to write to the run folder, before it takes that to be read-only."""
@@ -27,7 +27,6 @@ _FIRST_TRY = 5.0
 def recording(run: Run, survey: Survey | None) -> Iterator[None]:
     """Every rank must enter it, once the run folder is known. The loggers open later, with `open_loggers`."""
     world, log, settings = run.world, run.display.log, run.settings
-    scrub: Callable[[str], str] = redact
     folder, run_id = run.folder, run.folder.run_id if run.folder else ""
     if run.stage != "fit" or folder is None:
         writable, new_id = world.from_rank_zero(lambda: (_may_add_to(run), uuid.uuid4().hex), "records")
@@ -43,10 +42,10 @@ def recording(run: Run, survey: Survey | None) -> Iterator[None]:
                     f"{run.stage} begins: rank {world.rank} of {world.size}, {world.device}, "
                     f"host {platform.node()}, process {os.getpid()}, structlit {__version__}"
                 )
-                log.open(Appender(_log_file(folder, world.rank), settings.timeout), scrub)
+                log.open(Appender(_log_file(folder, world.rank), settings.timeout), scrubber(settings))
                 stack.enter_context(log.capturing())
             if folder is not None and run.stage == "fit" and world.rank == 0:
-                reporter = Reporter(run, folder, scrub)
+                reporter = Reporter(run, folder)
                 run.logs.on_open = reporter.begin
         run.logs.attach(_context(run, folder, run_id, never_trained=survey is None or survey.run_id is None))
         stack.callback(_closing, run, lambda: run.logs.finalize(status_of(run).replace("finished", "success")))

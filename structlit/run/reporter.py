@@ -19,7 +19,7 @@ from structlit.run import report
 from structlit.run.folder import RunFolder, now
 from structlit.run.usage import Usage, own_usage
 from structlit.settings import Settings
-from structlit.storage import Location, redact, retrying
+from structlit.storage import Location, retrying
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class Reporter:
     """For `fit`. A thread rewrites the report now and then from synced values, so the loop does nothing for it."""
 
-    def __init__(self, run: "Run", folder: RunFolder, scrub: Callable[[str], str]) -> None:
-        self._run, self._folder, self._scrub = run, folder, scrub
+    def __init__(self, run: "Run", folder: RunFolder) -> None:
+        self._run, self._folder = run, folder
         self._before = earlier_report(folder, run.settings.timeout) or {}
         self._began = now()
         self._first_step: int | None = None
@@ -86,7 +86,7 @@ class Reporter:
             "run_id": self._folder.run_id,
             "status": status,
             "stop_reason": run.stop_reason if status != "running" and run.failure is None else None,
-            "error": self._scrub(describe(run.failure)) if run.failure is not None else None,
+            "error": scrubber(run.settings)(describe(run.failure)) if run.failure is not None else None,
             "steps": run.progress.step,
             "planned_steps": planned,
             "epochs": run.progress.epoch,
@@ -172,7 +172,7 @@ def noting_failure(settings: Settings) -> Iterator[None]:
     except Exception as error:
         if settings.run_dir is not None and not isinstance(error, ConfigurationError):
             location = Location.of(settings.run_dir, settings.storage_options)
-            cause = {"status": "failed", "stop_reason": None, "error": redact(describe(error))}
+            cause = {"status": "failed", "stop_reason": None, "error": scrubber(settings)(describe(error))}
 
             def amend() -> None:
                 found = report.read_report(location)
@@ -184,6 +184,11 @@ def noting_failure(settings: Settings) -> Iterator[None]:
             except StructlitError as other:
                 warn(f"{other}. The report may not say why the run failed.")
         raise
+
+
+def scrubber(settings: Settings) -> Callable[[str], str]:
+    """Takes the run's credentials out of a text. Beside a local run_dir, storage_options may serve other URLs."""
+    return Location(str(settings.run_dir), settings.storage_options or {}).scrub
 
 
 def status_of(run: "Run") -> str:

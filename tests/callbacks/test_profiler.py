@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 
-from structlit.callbacks.profiler import Profiler
+from structlit.callbacks import Profiler
 from structlit.errors import ConfigurationError, StructlitWarning
 from structlit.storage import Location
 from tests.support.processes import on_ranks
