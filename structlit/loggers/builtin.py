@@ -26,7 +26,8 @@ class LoggerContext:
     run_name: str
     rank: int
     patience: float | None
-    storage_options: dict[str, Any] | None
+    locate: Callable[[str | os.PathLike[str]], Location]
+    """Gives a URL the run's `storage_options`, if they are meant for it."""
     step: Callable[[], int]
 
 
@@ -133,7 +134,7 @@ class InFolder(BuiltIn):
     def _folder(self, context: LoggerContext) -> Location | None:
         if self.save_dir is None:
             return context.folder
-        folder = Location.of(self.save_dir, context.storage_options)
+        folder = context.locate(self.save_dir)
         version = f"version_{self.version}" if isinstance(self.version, int) else self.version
         # Not a count of the folders there, which a resumed run or another rank would get wrong.
         return (folder / self.name if self.name else folder) / (context.run_name if version is None else version or ".")

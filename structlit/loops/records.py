@@ -13,7 +13,7 @@ from structlit._version import __version__
 from structlit.errors import StorageError, warn
 from structlit.loggers.builtin import LoggerContext
 from structlit.run import report
-from structlit.run.folder import RunFolder, Survey
+from structlit.run.folder import RunFolder, Survey, locate
 from structlit.run.reporter import Reporter, add_evaluation, earlier_report, scrubber, status_of
 from structlit.run.run import Run
 from structlit.run.usage import job_usage, own_usage
@@ -97,7 +97,7 @@ def _context(run: Run, folder: RunFolder | None, run_id: str, never_trained: boo
         run_name=f"{run.folder.location.name if run.folder else run.stage}-{run_id[:6]}",
         rank=run.world.rank,
         patience=run.settings.timeout,
-        storage_options=run.settings.storage_options,
+        locate=lambda url: locate(url, run.settings),
         step=lambda: run.progress.step,
     )
 

@@ -14,6 +14,7 @@ import torch
 from structlit._version import __version__
 from structlit.checkpoint.manifest import json_number
 from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
+from structlit.launch.faults import is_echo
 from structlit.loggers.values import plain
 from structlit.run import report
 from structlit.run.folder import RunFolder, now
@@ -200,7 +201,8 @@ def status_of(run: "Run") -> str:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    lead = "Another rank has gone, and its log may say why. " if is_echo(error) else ""
+    return f"{lead}{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _numbers(metrics: Mapping[str, float]) -> dict[str, float | str]:

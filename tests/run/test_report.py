@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from structlit import Callback, __version__
-from structlit.errors import CheckpointError, ConfigurationError, StructlitWarning
+from structlit.errors import CheckpointError, ConfigurationError, RankError, StructlitWarning
 from structlit.run import report as report_file
 from structlit.run.report import is_live, read_report
 from structlit.storage import Location, appender, read_appended
@@ -207,12 +207,18 @@ def test_each_rank_has_a_log_of_its_own_output():
 
 @pytest.mark.parametrize(
     ("action", "cause"),
-    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os.kill(os.getpid(), signal.SIGKILL), "RankError")],
+    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank has gone")],
 )
 def test_the_report_names_the_cause_when_another_rank_fails(action, cause):
     ranks = start_ranks(2, lambda: fit(At(2, lambda trainer: trainer.global_rank and action()), processes=2))
     assert all(rank.wait() for rank in ranks)
     assert report()["status"] == "failed" and cause in report()["error"]
+
+
+def test_the_supervisor_reports_the_death_of_rank_zero():
+    with pytest.raises(RankError):
+        fit(KillAt(2), processes=2)
+    assert report()["status"] == "failed" and "Rank 0 was killed by SIGKILL" in report()["error"]
 
 
 def test_a_bucket_is_kept_up_to_date_at_constant_cost_and_without_credentials(bucket, monkeypatch):  # noqa: F811
