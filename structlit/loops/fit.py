@@ -76,6 +76,9 @@ def train_epoch(run: Run) -> bool:
     if progress.epoch_steps:
         after_step(run, vote=True)
     stopping = run.stop_reason is not None
+    if progress.epoch_steps and not (feed.exhausted or stopping):
+        # An evaluation that has just been made up for may have given the best score.
+        run.checkpoints.save_if_due(STEP)
     while not (feed.exhausted or stopping):
         run.recovery.mark(before_step=True)
         began = time.perf_counter()
