@@ -54,6 +54,9 @@ class ModelCheckpoint(Callback):
         save_weights_only: bool = False,
         *,
         auto_insert_metric_name: bool = True,
+        # For ported code. They change nothing: a checkpoint always follows the validation that scores it.
+        verbose: bool = False,
+        save_on_train_epoch_end: bool | None = None,
     ) -> None:
         check_choice("mode", mode, ("min", "max"))
         check_whole("save_top_k", save_top_k, -1)

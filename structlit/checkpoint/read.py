@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from structlit.checkpoint import folder as folders
+from structlit.checkpoint.lightning import is_lightning, read_lightning, stand_in_manifest
 from structlit.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from structlit.checkpoint.plain import decode
 from structlit.checkpoint.shards import Assembly, Template
@@ -41,6 +42,8 @@ def read_checkpoint(
     Sharded tensors come back whole unless `template` says how to split them. The shard files of `only_rank`
     are read first, and the others only if rows are still lacking.
     """
+    if is_lightning(folder):
+        return Checkpoint(folder, stand_in_manifest(), read_lightning(folder, patience))
     if folder.name == MANIFEST:
         folder = folder.parent
     manifest = open_manifest(folder)

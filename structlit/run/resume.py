@@ -4,11 +4,13 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from structlit.checkpoint.lightning import LIGHTNING, is_lightning, stand_in_manifest
 from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.checkpoint.plain import Path
 from structlit.checkpoint.read import Checkpoint, open_manifest, read_checkpoint
 from structlit.checkpoint.shards import Template, is_distributed
 from structlit.errors import CheckpointError, ConfigurationError, DamagedCheckpointError, warn
+from structlit.run.adopt import adopt
 from structlit.run.folder import Survey, locate
 from structlit.storage import Location
 from structlit.task.loading import clean_name
@@ -35,7 +37,10 @@ def find_candidates(run: "Run", ckpt_path: CkptPath, location: Location | None, 
             raise ConfigurationError(f'ckpt_path={ckpt_path!r}, but it must be "auto", "last", "best" or a URL.')
         folder = locate(ckpt_path, run.settings)
         folder = folder.parent if folder.name == MANIFEST else folder
-        found = Candidates([(folder, open_manifest(folder))])
+        if is_lightning(folder):
+            found = Candidates([(folder, stand_in_manifest(run.settings.seed))])
+        else:
+            found = Candidates([(folder, open_manifest(folder))])
     elif ckpt_path is None:
         found = Candidates()
     elif survey is None:
@@ -113,7 +118,8 @@ def load(run: "Run", candidates: Candidates) -> Checkpoint | None:
             damage = str(error)
         damage = next(filter(None, world.all_gather(damage, "checkpoint check")), None)
         if damage is None:
-            return checkpoint
+            assert checkpoint is not None
+            return adopt(run, checkpoint, _template(run)) if manifest.strategy == LIGHTNING else checkpoint
         if not candidates.may_fall_back:
             raise DamagedCheckpointError(f'{damage} Use another checkpoint, or "auto" for the newest good one.')
         reasons.append(damage)

@@ -109,11 +109,14 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         add_dataloader_idx: bool = True,
         batch_size: int | torch.Tensor | None = None,
         rank_zero_only: bool = False,
+        enable_graph: bool = False,
+        sync_dist_group: None = None,
+        metric_attribute: str | None = None,
     ) -> None:
         """Record a number, a one-element tensor or a torchmetrics object. Outside a call it does nothing.
 
         Means are weighted by `batch_size`, by default the step's `"weight"` or else its sample count. Values are
-        always synced over the ranks that logged them, so `sync_dist` changes nothing.
+        always synced over the ranks that logged them, so `sync_dist` changes nothing; nor do the last three.
         """
         run = self._run
         if run is not None and not (rank_zero_only and run.world.rank):

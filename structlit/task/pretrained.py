@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from structlit.checkpoint.average import use_average
+from structlit.checkpoint.lightning import read_weights
 from structlit.checkpoint.read import load_tensors, read_checkpoint
 from structlit.errors import CheckpointError, ConfigurationError, suggest, warn
 from structlit.storage import Location, first_contact
@@ -107,7 +108,7 @@ def _read(source: Location) -> Mapping[str, Any]:
 
 def _load_torch(data: bytes, source: Location) -> Any:
     try:
-        return load_tensors(data, source)
+        return read_weights(data, source) if source.name.endswith(".ckpt") else load_tensors(data, source)
     except (RuntimeError, EOFError, ValueError, IndexError, KeyError) as error:
         raise CheckpointError(f"{source} is damaged, or was not written by torch.save ({error}).") from error
 

@@ -16,7 +16,7 @@ import torch
 from structlit import Callback, ModelCheckpoint
 from structlit.checkpoint import folder as folders
 from structlit.checkpoint.read import read_checkpoint
-from structlit.errors import NonFiniteError, StorageError, StructlitWarning
+from structlit.errors import CheckpointError, NonFiniteError, StorageError, StructlitWarning
 from structlit.storage import Location
 from tests.support.processes import Child, on_ranks, start_ranks
 from tests.support.saving import At, Steps, fill_disk, manifest, saved_steps, train
@@ -74,10 +74,16 @@ def test_twenty_kills_during_writes_and_pruning_change_nothing():
 
 
 def test_a_kill_between_two_folders_of_one_snapshot_keeps_the_old_best():
+    at_start = []
+
+    class Look(Callback):
+        def on_train_start(self, trainer, module):
+            if path := trainer.checkpoint_callback.best_model_path:
+                at_start.append(manifest(path)["step"])
+
     def run(steps):
         best = ModelCheckpoint("best", monitor="loss_step", keep_last=0, save_weights_only=True, every_n_train_steps=1)
-        train("run", ModelCheckpoint(every_n_train_steps=1), best, steps=steps)
-        return best.best_model_path
+        train("run", ModelCheckpoint(every_n_train_steps=1), best, Look(), steps=steps)
 
     def life():
         # Each snapshot's first commit is the whole checkpoint's.
@@ -94,8 +100,8 @@ def test_a_kill_between_two_folders_of_one_snapshot_keeps_the_old_best():
 
     assert Child(life).wait() == -signal.SIGKILL
     with pytest.warns(StructlitWarning, match="never finished"):
-        best = run(int(Path("step").read_text()))
-    assert manifest(best)["step"] == 1
+        run(int(Path("step").read_text()))
+    assert at_start == [1]
 
 
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGUSR1, 2)])
@@ -240,6 +246,6 @@ def test_state_that_cannot_be_stored_is_refused_before_the_first_step():
             return {"lock": threading.Lock()}
 
     steps = Steps()
-    with pytest.raises(Exception, match=r"\['lock'\] is a lock"):
+    with pytest.raises(CheckpointError, match=r"\['lock'\] is a lock"):
         train("run", steps, Odd())
     assert steps.taken == []
