@@ -78,7 +78,6 @@ TRAINER_ATTRIBUTES = {
 }
 
 ENGINE_ATTRIBUTES = {
-    "save_checkpoint": "fit ends with one, in result.last_checkpoint. In a hook, use trainer.save_checkpoint.",
     "logged_metrics": "Use callback_metrics, or the metrics in the result of fit.",
     "log_dir": "Use run_dir.",
     "default_root_dir": "Use run_dir.",
@@ -112,4 +111,5 @@ class _Lacking:
 
 def explain_lacking(owner: type, called: str, fixes: Mapping[str, str]) -> None:
     for name, fix in fixes.items():
+        assert not hasattr(owner, name), name
         setattr(owner, name, _Lacking(f"The {called} has no {name}. {fix}"))

@@ -49,7 +49,7 @@ class TrainerView:
 
     @property
     def evaluating(self: Any) -> bool:
-        return bool(self.validating or self.testing)
+        return bool(self.validating or self.testing or self.sanity_checking)
 
     @property
     def state(self: Any) -> Any:

@@ -404,7 +404,7 @@ def mixed_precision(kit):
             self.log_temperature = nn.Parameter(torch.zeros(()))
 
         def training_step(self, batch, batch_idx):
-            one, other = F.normalize(self.net(batch)), F.normalize(self.net(batch))
+            one, other = F.normalize(self.net(batch.repeat(2, 1))).chunk(2)
             labels = torch.arange(len(batch), device=self.device)
             loss = F.cross_entropy(one @ other.T / self.log_temperature.exp(), labels)
             self.log("loss", loss, on_epoch=True)

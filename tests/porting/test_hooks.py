@@ -12,7 +12,7 @@ from tests.support.tasks import Classifier, assert_same, engine, loader, weights
 
 CHECKPOINT_HOOKS = {"on_save_checkpoint", "on_load_checkpoint", "on_exception"}
 OTHERS = ["setup", "teardown", "prepare_data", "configure_model", "configure_optimizers", "transfer_batch_to_device"]
-OTHERS += ["optimizer_step", "lr_scheduler_step", "training_step", "validation_step", "test_step", "predict_step"]
+OTHERS += ["lr_scheduler_step", "training_step", "validation_step", "test_step", "predict_step"]
 
 
 def recorded(kit, verb, **options):

@@ -91,8 +91,8 @@ def test_what_the_trainer_lacks_names_our_way():
     trainer = engine(max_steps=1, callbacks=[Look()], run_dir="run")
     trainer.fit(Classifier(), loader(8, 8))
     assert Path("run/mine.txt").exists()
-    with pytest.raises(AttributeError, match="last_checkpoint"):
-        trainer.save_checkpoint("last.ckpt")
+    with pytest.raises(AttributeError, match="Use run_dir"):
+        _ = trainer.log_dir
     # That would slow every attribute that the loop reads.
     assert not hasattr(Run, "__getattr__")
 
