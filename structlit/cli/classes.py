@@ -81,8 +81,8 @@ def _import(path: str, where: str) -> Any:
 def parameters_of(target: Callable[..., Any], positional: int = 0) -> tuple[dict[str, Parameter], bool]:
     """What `target` takes by name after its first `positional` arguments, and whether it has `**kwargs`."""
     is_class = inspect.isclass(target)
-    own_init = is_class and target.__init__ is not object.__init__  # type: ignore[misc]
-    found, open_ended = _declared(target.__init__, positional + 1) if own_init else _declared(target, positional)  # type: ignore[misc]
+    own_init = is_class and target.__init__ is not object.__init__
+    found, open_ended = _declared(target.__init__, positional + 1) if own_init else _declared(target, positional)
     if open_ended:
         inherited: dict[str, Parameter] = {}
         for base in reversed(target.__mro__ if isinstance(target, type) else ()):
