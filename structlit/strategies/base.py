@@ -55,6 +55,18 @@ class Strategy:
     def teardown(self) -> None:
         """Undo whatever should not outlive the call."""
 
+    # For hooks, as `trainer.strategy`. Every rank must make the same calls.
+
+    def barrier(self, name: str | None = None) -> None:
+        self._world.barrier(name or "barrier")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._world.broadcast(obj, "strategy.broadcast", src)
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._world.device
+
     # The rest serves the built-in strategies, and may change.
 
     def _check(self, processes: int) -> None:

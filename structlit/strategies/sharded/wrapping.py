@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from structlit.checkpoint.shards import is_distributed, whole
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
+from structlit.optim.fusing import set_fused
 from structlit.strategies.materialise import materialise
 from structlit.strategies.sharded.initialise import WholeWeights
 
@@ -136,6 +137,11 @@ class Wrapping:
     def point_at_shards(self, optimizer: Optimizer) -> None:
         """A list of parameters that was made before the call holds the originals, which no step would train."""
         shards = {id(original): part._parameters.get(name) for (part, name), original in self._originals.items()}
+        if any(id(parameter) in shards for parameter in optimizer.state):
+            raise ConfigurationError(
+                f"{type(optimizer).__name__} has state for parameters from before FSDP sharded them. Build it in "
+                "configure_optimizers, from self.parameters()."
+            )
         for group in optimizer.param_groups:
             group["params"][:] = [shards.get(id(parameter), parameter) for parameter in group["params"]]
             if not all(map(is_distributed, group["params"])):
@@ -143,6 +149,8 @@ class Wrapping:
                     "The optimizer holds a tensor that was no parameter of the module when FSDP sharded it, so its "
                     "gradient would not be averaged. Make it one, in __init__ or configure_model."
                 )
+        if type(optimizer) is SGD and optimizer.param_groups[0].get("fused"):
+            set_fused(optimizer, False)  # It was chosen for the originals, and has no form for shards.
 
 
 def make_whole(module: nn.Module) -> None:
