@@ -14,7 +14,7 @@ from structlit.callbacks import EMA, Callback, Evaluator, ModelCheckpoint
 from structlit.callbacks.base import as_callbacks
 from structlit.data import DataModule, MultiDataModule
 from structlit.distributed import World
-from structlit.errors import ConfigurationError, suggest, warn
+from structlit.errors import ConfigurationError, warn
 from structlit.launch.job import Job
 from structlit.launch.placement import job_size, launched_as, local_processes, own_node_rank, own_nodes
 from structlit.launch.start import launch
@@ -27,8 +27,9 @@ from structlit.loops.predict import predict
 from structlit.metrics.board import Board
 from structlit.progress import FitResult, Progress
 from structlit.run.folder import new_run_dir
-from structlit.run.hooks import check_hook_names, defines, require_step
+from structlit.run.hooks import check_hook_names, configured_callbacks, defines, require_step
 from structlit.run.named import copy_out
+from structlit.run.renamed import ENGINE_ATTRIBUTES, check_arguments, explain_lacking
 from structlit.run.reporter import noting_failure
 from structlit.run.resume import CkptPath
 from structlit.run.run import Run
@@ -50,8 +51,7 @@ class Engine(Settings):
 
     def __new__(cls, *args: Any, **arguments: Any) -> "Engine":
         known = [each.name for each in fields(cls)]
-        for name in arguments.keys() - known if cls.__init__ is Engine.__init__ else ():
-            raise ConfigurationError(f"Engine has no argument {name!r}. {suggest(name, known)}")
+        check_arguments(arguments if cls.__init__ is Engine.__init__ else (), known)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -180,6 +180,9 @@ class Engine(Settings):
         if isinstance(loaders[0], DataModule) and datamodule is None:
             datamodule, loaders[0] = loaders[0], None
         _check_call(stage, module, loaders, datamodule)
+        if defines(module, "configure_callbacks"):
+            merged = configured_callbacks(module, self._callbacks, stage == "fit")
+            self._callbacks = self.callbacks = self._with_checkpointing(merged)
         call = _Call(self, stage, loop, module, loaders, datamodule, ckpt_path)
         reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
         with noting_failure(self) if reports else nullcontext():
@@ -243,6 +246,9 @@ def _check_callbacks(callbacks: list[Callback]) -> None:
     prefixes = [callback.prefix for callback in callbacks if isinstance(callback, Evaluator)]
     if shared := [prefix for prefix in prefixes if prefixes.count(prefix) > 1]:
         raise ConfigurationError(f"Two Evaluators have the prefix {shared[0]!r}. Give each its own.")
+
+
+explain_lacking(Engine, "Engine", ENGINE_ATTRIBUTES)
 
 
 def _check_call(stage: str, module: Any, loaders: list[Any], datamodule: Any) -> None:

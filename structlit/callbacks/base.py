@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from structlit.callbacks.logging import Logging
 from structlit.errors import ConfigurationError
 from structlit.task import TaskModule
 from structlit.task.trainer import Trainer
 
 
-class Callback:
+class Callback(Logging):
     """Override the hooks that you need; the others cost nothing. Hooks run on every rank, before the module's."""
 
     _monitors = False
@@ -80,6 +81,7 @@ class Callback:
         self, trainer: Trainer, pl_module: TaskModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None: ...
 
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: TaskModule, optimizer: Optimizer) -> None: ...
     def on_before_backward(self, trainer: Trainer, pl_module: TaskModule, loss: torch.Tensor) -> None: ...
     def on_after_backward(self, trainer: Trainer, pl_module: TaskModule) -> None: ...
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: TaskModule, optimizer: Optimizer) -> None: ...

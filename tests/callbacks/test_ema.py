@@ -150,7 +150,7 @@ def test_masks_ties_lazy_layers_and_replaced_buffers():
             return 0 * self.lazy(batch).sum() - self.weight
 
     module = Task()
-    result = engine(max_steps=3, fuse_optimizer=False, callbacks=EMA(0.5)).fit(module, ONE_BATCH)
+    result = engine(max_steps=3, callbacks=EMA(0.5)).fit(module, ONE_BATCH)
     average = stored(result.last_checkpoint)[1]
     assert average.keys() == module.state_dict().keys()
     assert [average[name].tolist() for name in ("weight", "tied", "seen")] == [2.25] * 3

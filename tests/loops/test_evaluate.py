@@ -38,9 +38,10 @@ def test_the_order_of_the_hooks():
     trainer.fit(Climber(), ONE_BATCH, ONE_BATCH)
     assert calls == [
         *("setup", "on_fit_start", "on_sanity_check_start", *evaluation("validation"), "on_sanity_check_end"),
-        *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_backward", "on_after_backward"),
-        *("on_before_optimizer_step", "on_train_batch_end", *evaluation("validation"), "on_train_epoch_end"),
-        *("on_save_checkpoint", "on_train_end", "on_fit_end", "teardown"),
+        *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad"),
+        *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
+        *evaluation("validation"),
+        *("on_train_epoch_end", "on_save_checkpoint", "on_train_end", "on_fit_end", "teardown"),
     ]
     for verb, kind in [(trainer.validate, "validation"), (trainer.test, "test"), (trainer.predict, "predict")]:
         calls.clear()
