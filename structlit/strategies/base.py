@@ -81,6 +81,8 @@ class Strategy:
 
     _needs_process_group = False
     """Whether it needs one even for a single process."""
+    _standing_in = False
+    """Whether this rank's step runs on a stand-in, whose use of a parameter must not count."""
     _sharded = False
     """Whether each rank holds state that no other does, and so writes a part of each checkpoint."""
 

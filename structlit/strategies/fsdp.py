@@ -87,7 +87,7 @@ class FSDPStrategy(Strategy):
                 'FSDP cannot run manual_backward with inputs or create_graph. Use toggle_optimizer, or strategy="zero".'
             )
         # Every round is averaged, because putting that off would leave whole gradients on each rank.
-        return self._pacer.backward(loss, options)
+        return self._pacer.backward(loss, options, counts=not self._standing_in)
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         if self._sharded:

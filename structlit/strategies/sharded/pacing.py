@@ -65,11 +65,12 @@ class Pacer:
             self._rest()
         return output
 
-    def backward(self, loss: torch.Tensor | None, options: dict[str, Any]) -> None:
+    def backward(self, loss: torch.Tensor | None, options: dict[str, Any], counts: bool) -> None:
         self._leave()
         if loss is not None and self._sat_out:
             raise ConfigurationError(_DIFFERENT_UNITS)
-        self._used = {id(shard) for shard in self._shards if shard.grad is not None}
+        earlier = {id(shard) for shard in self._shards if shard.grad is not None}
+        self._used = set()
         self._in_backward = True
         anyone = self._vote(working=loss is not None)
         if loss is None:
@@ -80,8 +81,9 @@ class Pacer:
             self._stop_announcing()
         self._in_backward = False
         if anyone:
+            mine = earlier | self._used if counts else earlier
             # Zeros would let weight decay and momentum move a parameter that one process leaves alone.
-            for shard, used in zip(self._shards, self._agree([id(s) in self._used for s in self._shards]), strict=True):
+            for shard, used in zip(self._shards, self._agree([id(s) in mine for s in self._shards]), strict=True):
                 if not used:
                     shard.grad = None
 
