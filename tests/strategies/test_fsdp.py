@@ -22,7 +22,7 @@ def results(function):
 
 def local_bytes(tensors):
     """A unit's gradients are views of one storage."""
-    storages = [tensor.to_local().untyped_storage() for tensor in tensors]
+    storages = [(tensor.to_local() if is_distributed(tensor) else tensor).untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
