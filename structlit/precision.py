@@ -16,7 +16,12 @@ _TRUE = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
 _NOTHING = contextlib.nullcontext()
 
 
-class Precision:
+class Precision(str):
+    """It is its own name, because user code compares `trainer.precision` with one."""
+
+    def __new__(cls, name: str, device: torch.device | None = None) -> "Precision":
+        return super().__new__(cls, name)
+
     def __init__(self, name: str, device: torch.device) -> None:
         if name == "64-true" and device.type == "mps":
             raise ConfigurationError('precision="64-true", but MPS has no float64. Use "32-true", or gpus=0.')

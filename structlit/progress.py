@@ -32,6 +32,8 @@ class Progress:
 class Timings:
     """Seconds that this call spent on each kind of work, and the samples that this rank trained on."""
 
+    train: float = 0.0
+    """In the loop, waiting for data included. It is set when the loop ends."""
     data: float = 0.0
     evaluation: float = 0.0
     checkpoints: float = 0.0

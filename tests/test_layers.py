@@ -11,7 +11,7 @@ LAYERS = [
     "task data metrics optim precision strategies checkpoint loggers launch compiling",
     "run callbacks",
     "loops",
-    "engine",
+    "engine call",
     "cli __main__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}

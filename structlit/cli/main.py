@@ -121,7 +121,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
     name = arguments.command
     if missing := [package for package in _NEEDS.get(name, []) if importlib.util.find_spec(package) is None]:
-        raise ConfigurationError(f"{name} needs {missing[0]}, which is missing. Run: pip install 'structlit[cli]'")
+        raise ConfigurationError(f"{name} needs {missing[0]}, which is missing. Install structlit[cli].")
     from structlit.cli.runs import storage_options
 
     options = storage_options(arguments.storage_options)

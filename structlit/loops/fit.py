@@ -3,23 +3,20 @@
 import time
 from typing import Any
 
-from structlit.checkpoint.writer import all_finite, non_finite_weights
-from structlit.errors import ConfigurationError, NonFiniteError, warn
-from structlit.loops import schedulers
-from structlit.loops.evaluate import Evaluation, evaluate
-from structlit.loops.session import fail, finishing, guarded, session
+from structlit.errors import ConfigurationError
+from structlit.loops import ported, schedulers
+from structlit.loops.ending import result, save_after, summarise_epoch, wind_down
+from structlit.loops.session import finishing, session
 from structlit.loops.start import Resumption, build_optimizers, open_data
 from structlit.loops.step import take_batch, train_step
-from structlit.metrics.board import Board
-from structlit.optim.unit import local
+from structlit.loops.validation import sanity_check, validate, validation_due
 from structlit.progress import FitResult
 from structlit.run import publish
-from structlit.run.checkpoints import EMERGENCY, END, EPOCH, STEP
+from structlit.run.checkpoints import EPOCH, STEP
 from structlit.run.hooks import call
 from structlit.run.recovery import BROKEN
 from structlit.run.resume import CkptPath
 from structlit.run.run import Run
-from structlit.run.traces import Traces
 
 
 def fit(run: Run, train: Any, val: Any, ckpt_path: CkptPath) -> FitResult:
@@ -51,6 +48,8 @@ def train_until_stopped(run: Run, resumption: Resumption) -> None:
     if inside_epoch:
         call(run.hooks.on_train_epoch_start)
     resumption.settle()
+    if run.epoch_end_owed:
+        ported.finish_adopted_epoch(run, lambda: validate(run, interruptible=False))
     run.loop_started, run.timings.evaluation = time.perf_counter(), 0.0
     run.votes.start_clock()
     run.votes.hold()
@@ -125,9 +124,10 @@ def end_epoch(run: Run) -> bool:
         raise ConfigurationError(
             f"The training loader is empty in epoch {progress.epoch}. Its __iter__ must start afresh each time."
         )
+    last = progress.epoch + 1 == run.max_epochs
     schedulers.after_epoch(run)
     publish.sync_step(run)
-    if run.val_feeds and (validation_due(run, epoch_end=True) or _is_last_epoch(run)) and not validate(run):
+    if run.val_feeds and (validation_due(run, epoch_end=True) or last) and not validate(run):
         return False
     if run.evaluate_extra and not run.evaluate_extra("epoch"):
         return False
@@ -142,135 +142,3 @@ def end_epoch(run: Run) -> bool:
     if run.stop_reason is None:
         run.checkpoints.save_if_due(EPOCH)
     return True
-
-
-def summarise_epoch(run: Run) -> None:
-    meters = run.train_meters
-    publish.sync_summary(run, meters)
-    logged = meters.clear()
-    if run.hooks.on_train_epoch_end:
-        call(run.hooks.on_train_epoch_end)
-        publish.sync_summary(run, meters)
-    for metric in logged + meters.clear():
-        metric.reset()
-    publish.write_row(run)
-
-
-def wind_down(run: Run) -> None:
-    progress = run.progress
-    run.recovery.state = BROKEN
-    if run.votes.signal:
-        run.checkpoints.save_if_due(EMERGENCY)
-        run.checkpoints.finish()
-        saved = run.checkpoint_callback and run.checkpoint_callback.last_model_path
-        run.display.note(f"Stopped by a signal at step {progress.step}." + (f" Saved {saved}." if saved else ""))
-        return
-    publish.sync_step(run)
-    run.closing = True
-    if run.val_feeds and progress.step > 0:
-        validate(run, interruptible=False)
-    if run.evaluate_extra and progress.step > 0:
-        run.evaluate_extra("end")
-    if progress.epoch_steps:
-        # For the monitors only. The checkpoint keeps the epoch open, so that a longer run can go on from it.
-        publish.sync_summary(run, run.train_meters)
-        run.row = {}
-    run.checkpoints.save_if_due(END)
-    run.checkpoints.finish()
-    if not run.checkpoints.policies:
-        _check_weights(run)
-    if progress.epoch_steps:
-        summarise_epoch(run)
-    run.votes.hold()
-
-
-def _check_weights(run: Run) -> None:
-    for name, parameter in run.module.named_parameters():
-        if parameter.grad is not None and not all_finite(local(parameter.detach())):
-            raise NonFiniteError(non_finite_weights(name, run.progress.step))
-
-
-def _is_last_epoch(run: Run) -> bool:
-    return run.progress.epoch + 1 == run.max_epochs
-
-
-def validation_due(run: Run, epoch_end: bool = False) -> bool:
-    interval, epochs, progress = run.settings.val_check_interval, run.settings.check_val_every_n_epoch, run.progress
-    if epochs is not None and (progress.epoch + 1) % epochs:
-        return False
-    if isinstance(interval, int):
-        return progress.step % interval == 0
-    if interval is None or interval == 1:
-        return epoch_end and epochs is not None
-    return progress.epoch_steps % max(int((run.steps_per_epoch or 0) * interval), 1) == 0
-
-
-def validate(run: Run, interruptible: bool = True) -> bool:
-    """Validate, unless that has been done at this step. Returns False if a signal cut it short."""
-    if run.progress.validated_step == run.progress.step:
-        return True
-    # The finite check, so that a divergence is not reported as a bad score.
-    publish.sync_step(run)
-    traces = Traces(run.module)
-    traces.note()
-    run.recovery.mark(before_step=False)
-    if evaluate(run, Evaluation("validation", run.val_feeds, run.hooks, interruptible=interruptible)) is None:
-        traces.undo()
-        return False
-    return True
-
-
-def sanity_check(run: Run) -> None:
-    """A few validation batches before training, so that a bug there does not wait for the first epoch's end."""
-    batches = run.settings.num_sanity_val_steps
-    if not run.val_feeds or batches == 0:
-        return
-    traces, board = Traces(run.module), run.board
-    traces.note()
-    run.sanity_checking, run.board = True, Board()
-    try:
-        call(run.hooks.of(run.callbacks, "on_sanity_check_start"))
-        evaluate(run, Evaluation("validation", run.val_feeds, run.hooks, most=None if batches == -1 else batches))
-        call(run.hooks.of(run.callbacks, "on_sanity_check_end"))
-    finally:
-        run.sanity_checking, run.board = False, board
-    traces.undo()
-
-
-def save_after(run: Run, error: BaseException) -> None:
-    """Keep what can be kept: the checkpoint being written and, in one process, the last completed step."""
-
-    def save() -> None:
-        run.checkpoints.writer.wait()
-        if isinstance(error, NonFiniteError) or run.checkpoints.broken or run.progress.step == 0:
-            return
-        if run.recovery.recover():
-            run.window = None
-            run.checkpoints.save_if_due(EMERGENCY)
-            run.checkpoints.writer.wait()
-        elif run.recovery.armed:
-            warn("The exception left no whole step to save, so the newest checkpoint is an earlier one.")
-
-    fail(run, error)
-    guarded((save,))
-
-
-def result(run: Run) -> FitResult:
-    now, timings, policy = time.perf_counter(), run.timings, run.checkpoint_callback
-    best = policy and policy._best()
-    newest = max((p for p in run.checkpoints.policies if p._kept), key=lambda p: p._kept[-1].sequence, default=None)
-    return FitResult(
-        metrics=dict(run.board.values),
-        best_metrics=dict(best.metrics) if best else {},
-        best_epoch=best.epoch if best else None,
-        best_step=best.step if best else None,
-        best_checkpoint=policy.best_model_path if policy and best else None,
-        last_checkpoint=newest.last_model_path if newest else None,
-        stop_reason=run.stop_reason or "should_stop",
-        epochs=run.progress.epoch,
-        steps=run.progress.step,
-        train_time=max(now - (run.loop_started or now) - timings.evaluation - timings.checkpoints, 0.0),
-        total_time=now - run.started,
-        run_dir=str(run.folder.location) if run.folder else "",
-        seed=run.seed,
-    )

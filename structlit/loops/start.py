@@ -7,7 +7,7 @@ from structlit.checkpoint.folder import Listing
 from structlit.checkpoint.read import Checkpoint
 from structlit.data.open import open_evaluation_feeds, open_training_feed
 from structlit.errors import ConfigurationError, warn
-from structlit.loops import manual, several, step
+from structlit.loops import manual, ported, several, step
 from structlit.loops.session import Start, feed_context, loader_of, open_loggers
 from structlit.optim.configure import check_automatic, read_optimizers
 from structlit.optim.unit import Unit
@@ -50,6 +50,7 @@ def build_optimizers(run: Run) -> None:
     else:
         _check_automatic(run, yields)
         run.take_batch = several.take_batch if yields else step.take_batch
+    ported.add_optimizer_hooks(run)
     run.strategy._setup_training(run.optimizers, may_leave_unused=run.manual is not None or run.feed.mixes)
     run.as_configured, run.first_switches = changes.as_configured(run), state.switches(run)
     if not module.training and run.world.rank == 0:
