@@ -51,9 +51,11 @@ class Checkpoints:
 
     def place(self, run_dir: Location) -> list[Location]:
         """Tell each policy its folder, and return those that lie outside the default one."""
-        for policy in self.policies:
-            policy._folder = folder_of(policy, run_dir, self._run.settings)
-        own = folder_of(None, run_dir, self._run.settings)
+        places = [folder_of(policy, run_dir, self._run.settings) for policy in (None, *self.policies)]
+        # Rank 0's, because a relative path means another folder on a rank with another working folder.
+        own, *places = self._run.world.broadcast(places, "checkpoint folders")
+        for policy, place in zip(self.policies, places, strict=True):
+            policy._folder = place
         self._dirpaths = list({p._folder: None for p in self.policies if p._folder and p._folder != own})
         return self._dirpaths
 

@@ -33,7 +33,7 @@ def save_as(run: "Run", url: str | os.PathLike[str], weights_only: bool) -> None
             "save_checkpoint was called in the middle of a step, which no run could resume from. Call it from "
             "on_train_batch_end at the end of a window or from an epoch hook, or pass weights_only=True."
         )
-    folder = locate(world.broadcast(os.fspath(url), "checkpoint name"), run.settings)
+    folder = world.broadcast(locate(url, run.settings), "checkpoint name")
     publish.sync_step(run)
     checkpoints.finish(weights_only)
     order = world.from_rank_zero(partial(_order, folder, patience), "checkpoint name")

@@ -42,7 +42,8 @@ class Location:
         return Location(f"{base}/{quote(name, safe='=/') if self._is_http else name}{rest}", self.options)
 
     def __str__(self) -> str:
-        return self.url if self.is_local else redact(self.url)
+        # In running text a space ends a URL, but here it is part of one.
+        return self.url if self.is_local else redact(self.url.replace(" ", "\0")).replace("\0", " ")
 
     @property
     def is_local(self) -> bool:
@@ -101,7 +102,9 @@ class Location:
 
     def scrub(self, text: str) -> str:
         """Text without this location's credentials, or those of any URL in it."""
-        text = redact(text)
+        text = redact(text.replace(self.url, str(self)))
+        if self._is_http and (query := self._split()[1]):
+            text = text.replace(query, "")
         logins = [match[1] or match[2] or "" for match in _LOGIN.finditer(self.url)]
         for secret in _secrets({"url": {"pass": logins + [unquote(login) for login in logins]}, **self.options}):
             text = text.replace(secret, "***")

@@ -91,13 +91,18 @@ def test_a_refused_key_is_reported_without_quoting_it(bucket, proxy):
 
 
 def test_ranks_that_do_not_share_the_folder_are_told_so():
+    with pytest.raises(ConfigurationError, match="is not shared: rank 1"):
+        on_ranks(2, partial(train, "memory://each-its-own"))
+
+
+def test_a_relative_path_is_rank_zeros_for_all_shards():
     def apart():
         os.mkdir(os.environ["RANK"])
         os.chdir(os.environ["RANK"])
-        train()
+        train("run", At(1, lambda trainer: trainer.save_checkpoint("mine")), steps=2, strategy="zero")
 
-    with pytest.raises(ConfigurationError, match="is not shared: rank 1"):
-        on_ranks(2, apart)
+    on_ranks(2, apart)
+    assert os.listdir("1") == [] and len(list(Path("0").rglob("state-shard-1.pt"))) == 2
 
 
 class UntilStorageIsBack(Callback):
