@@ -31,6 +31,7 @@ class Outcome:
     progress: Progress
     board: Board
     run_dir: Any
+    seed: int
     signal: int
     data_state: dict[str, Any] = field(default_factory=dict)
 
@@ -50,6 +51,9 @@ class Call(Job):
         # Each rank of a launched job has made a name of its own from the clock.
         run_dir = world.broadcast(engine.run_dir, "name of the run folder")
         settings.run_dir = None if engine.fast_dev_run else run_dir
+        if self.stage != "fit" and engine._fitted_seed is not None:
+            # A resumed run keeps its stored seed, and with it the random split that `setup` makes.
+            settings.seed = engine._fitted_seed
         strategy = copy.copy(engine._strategy)
         run = Run(
             self.stage, settings, world, strategy, self.module, self.datamodule, engine._callbacks, engine._loggers
@@ -60,7 +64,7 @@ class Call(Job):
         run.evaluate_extra = extras if extras.evaluators and self.stage == "fit" else None
         with closing(extras):
             result = self.loop(run, *self.loaders, self.ckpt_path)
-        outcome = Outcome(result, run.progress, run.board, run_dir, run.votes.signal)
+        outcome = Outcome(result, run.progress, run.board, run_dir, run.seed, run.votes.signal)
         if hand_back:
             for callback in run.callbacks:
                 callback._release()

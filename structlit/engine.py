@@ -58,6 +58,7 @@ class Engine(Settings):
         self._run_dir_is_ours = self.run_dir is None
         self._progress, self._board = Progress(), Board()
         self._fitted: tuple[TaskModule, DataModule | None] | None = None
+        self._fitted_seed: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Or each later call would send the last module to the workers too.
@@ -183,7 +184,7 @@ class Engine(Settings):
             outcome: Outcome = launch(call, self._strategy._needs_process_group)
         self._progress, self._board, self.run_dir = outcome.progress, outcome.board, outcome.run_dir
         if stage == "fit":
-            self._fitted = module, datamodule
+            self._fitted, self._fitted_seed = (module, datamodule), outcome.seed
         if outcome.data_state:
             datamodule.load_state_dict(outcome.data_state)
         if outcome.signal:

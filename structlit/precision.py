@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from structlit.errors import ConfigurationError
+from structlit.errors import ConfigurationError, NonFiniteError
 from structlit.metrics.objects import is_metric
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _TRUE = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
+_COLLAPSED = 2.0**-24
+"""Scaled by less than the smallest fp16 number, a finite gradient cannot be what overflows."""
 _NOTHING = contextlib.nullcontext()
 
 
@@ -56,6 +58,14 @@ class Precision(str):
     def outside(self) -> AbstractContextManager[Any]:
         """For a backward pass or an update that a step asks for from inside `context`."""
         return _NOTHING if self.autocast_dtype is None else torch.autocast(self._device_type, enabled=False)
+
+    def check_scale(self, step: int) -> None:
+        """The scaler skips a step with a non-finite gradient and halves its scale, for ever if they all are."""
+        if self.scaler is not None and self.scaler.get_scale() < _COLLAPSED:
+            raise NonFiniteError(
+                f"By step {step} the fp16 loss scale has collapsed: the gradient is non-finite at any scale, so the "
+                'steps are all being skipped. Look for a sqrt, log or division at 0, or use precision="bf16-mixed".'
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.scaler is None else self.scaler.state_dict()

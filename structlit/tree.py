@@ -99,7 +99,7 @@ def fingerprint(batch: Any) -> str | None:
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             data = leaf.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
             digest.update(data.view(torch.uint8).numpy().tobytes() if data.numel() else b"")
-        elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
+        elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
             digest.update(leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float | list | tuple):
             digest.update(repr(leaf).encode())

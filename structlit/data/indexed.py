@@ -60,7 +60,9 @@ class IndexedFeed(Feed):
         context = self.context
         if context.training and self.index == 0 and not self._listed and self._loader.generator is None:
             draw_base_seed(self._loader, epoch)
-        tell_epoch(self._loader.dataset, epoch)
+        if context.training:
+            # Evaluation may share the data set, and comes in the middle of an epoch.
+            tell_epoch(self._loader.dataset, epoch)
         batches, head = self._order.batches(epoch, self._position)
         self._recognise(head)
         rounds = self._deal(batches)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -58,7 +59,8 @@ class Order:
             self.per_rank = any(_shards(sampler) for sampler in self._samplers)
         self._passes = 0
         generators = {loader.generator, *(getattr(s, "generator", None) for s in self._samplers)}
-        self._generators = {g for g in generators if isinstance(g, torch.Generator)}
+        self._generators = [g for g in generators if isinstance(g, torch.Generator)]
+        self._states: list[torch.Tensor] = []
 
     def _unpad(self) -> None:
         """Deal as a DistributedSampler does, without the repeats that it adds to even out the ranks."""
@@ -100,8 +102,9 @@ class Order:
         """Bring a sampler with a generator or counter of its own to where `epoch` passes would have left it."""
         if self._passes == 0 or epoch < self._passes:
             self._passes = 0
-            for generator in self._generators:
-                generator.manual_seed(generator.initial_seed())
+            self._states = [
+                torch.Generator(g.device).manual_seed(g.initial_seed()).get_state() for g in self._generators
+            ]
         known = all(type(sampler) in _STATELESS for sampler in self._samplers)
         if (self._generators or not known) and self._total is not None:
             with self._context.world.long_task():
@@ -110,11 +113,25 @@ class Order:
                         pass
         self._passes = epoch + 1
 
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """The user's generators in the state that this order left them in, as other loaders may share them."""
+        theirs = [generator.get_state() for generator in self._generators]
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generator.set_state(state)
+        try:
+            yield
+        finally:
+            self._states = [generator.get_state() for generator in self._generators]
+            for generator, state in zip(self._generators, theirs, strict=True):
+                generator.set_state(state)
+
     def _items(self, epoch: int) -> Iterator[Any]:
-        for sampler in self._samplers:
-            tell_epoch(sampler, epoch)
-        if self._loader.generator is not None:
-            draw_base_seed(self._loader, epoch)
+        with self._own_generators():
+            for sampler in self._samplers:
+                tell_epoch(sampler, epoch)
+            if self._loader.generator is not None:
+                draw_base_seed(self._loader, epoch)
         items = chain.from_iterable(self._blocks(epoch))
         return islice(items, self._total) if type(self._sampler) is DistributedSampler else items
 
@@ -122,7 +139,8 @@ class Order:
         # In blocks, because a sampler may be endless, and forking the generators for each index would be slow.
         size, iterator, number = 1024 if self.batch_size is None else 65536, None, 0
         while True:
-            with rng.forked(seed=rng.derive(self._context.seed, self._context.name, "order", epoch, number)):
+            seed = rng.derive(self._context.seed, self._context.name, "order", epoch, number)
+            with rng.forked(seed=seed), self._own_generators():
                 iterator = iter(self._sampler) if iterator is None else iterator
                 items = islice(iterator, size)
                 block = list(map(_indices, items) if self.batch_size is None else items)

@@ -1,7 +1,8 @@
 """Feeds over data that can only be iterated."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,6 +17,21 @@ from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 
 _END = object()
+
+
+def _measured(batch: Any) -> Batch:
+    return batch, sample_count(batch)
+
+
+@dataclass
+class _Counting:
+    """A collate function that also says how many samples it was given, which the batch itself may not show."""
+
+    collate: Callable[[Any], Any]
+    batched: bool
+
+    def __call__(self, samples: Any) -> Batch:
+        return (self.collate(samples), len(samples)) if self.batched else _measured(self.collate(samples))
 
 
 class StreamFeed(Feed):
@@ -46,7 +62,7 @@ class StreamFeed(Feed):
         self._checked = False
         self._own_state: Any = None
         self._state_at_start: Any = None
-        self._rewound = False
+        self._rewound = self._may_be_spent = False
         self.reset()
 
         lengths = context.world.all_gather(length_of(source), f"size of the {context.name}")
@@ -56,6 +72,10 @@ class StreamFeed(Feed):
 
     def start(self, epoch: int) -> None:
         context, self._epoch = self.context, epoch
+        if self._own_state is not None and self.index == 0:
+            # The state that the last epoch ended in, which set_epoch came after in the uninterrupted run too.
+            self._keeper.load_state_dict(self._own_state)
+            self._own_state, self._may_be_spent = None, True
         samplers = (getattr(self._source, name, None) for name in ("sampler", "batch_sampler"))
         for target in {id(t): t for t in (self._source, self._dataset, *samplers)}.values():
             tell_epoch(target, epoch)
@@ -81,10 +101,19 @@ class StreamFeed(Feed):
                 self._next()
                 context.world.pulse.beats += 1
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Batch]:
+        spent, self._may_be_spent = self._may_be_spent, False
+        for batch in self._one_pass():
+            spent = False
+            yield batch
+        if spent:
+            # Its saved state stood at the end of a pass, and it has only now moved on to the next.
+            yield from self._one_pass()
+
+    def _one_pass(self) -> Iterator[Batch]:
         loader = self._loader
         if loader is None or not self._plain_loader:
-            yield from self._source
+            yield from map(_measured, self._source)
         elif self._workers:
             # Fresh workers for each epoch: persistent ones would miss set_epoch, and carry generators that no
             # checkpoint holds. Without a generator of its own, the loader seeds them from this read's.
@@ -92,19 +121,20 @@ class StreamFeed(Feed):
             vars(fresh).update(
                 persistent_workers=False, generator=None, worker_init_fn=WorkerStart(loader.worker_init_fn)
             )
+            fresh.collate_fn = _Counting(loader.collate_fn, batched=loader.batch_size is not None)
             iterator = iter(fresh)
             try:
                 yield from iterator
             finally:
                 stop_workers(iterator)
         elif loader.batch_size is None:
-            yield from map(loader.collate_fn, self._dataset)
+            yield from map(_Counting(loader.collate_fn, batched=False), self._dataset)
         else:
             for samples in chunks(self._dataset, loader.batch_size):
                 # A stream that has run out may have reset its own state, which must not pass for a position.
                 self._ended = len(samples) < loader.batch_size
                 if not (self._ended and loader.drop_last):
-                    yield loader.collate_fn(samples)
+                    yield loader.collate_fn(samples), len(samples)
 
     def _next(self) -> Any:
         context = self.context
@@ -123,7 +153,7 @@ class StreamFeed(Feed):
             return None
         mine: list[Batch] = []
         while len(mine) < wanted and not self._ended and (batch := self._next()) is not _END:
-            mine.append((batch, sample_count(batch)))
+            mine.append((batch[0], batch[1]))
         if not self._checked:
             self._check(mine)
         if mine and self.context.stand_ins:
@@ -151,8 +181,8 @@ class StreamFeed(Feed):
         if len(marks) > 1 and len(set(marks)) == 1 and world.rank == 0:
             warn(self._duplicated("rank"))
         if self._workers > 1 and mark is not None and self.index == 0 and isinstance(self._dataset, IterableDataset):
-            second = mine[1][0] if len(mine) > 1 else self._peek()
-            if second is not _END and fingerprint(second) == mark:
+            second = mine[1] if len(mine) > 1 else self._peek()
+            if second is not _END and fingerprint(second[0]) == mark:
                 warn(self._duplicated("loader worker"))
 
     def _peek(self) -> Any:

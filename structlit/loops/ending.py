@@ -15,11 +15,11 @@ from structlit.run.recovery import BROKEN
 from structlit.run.run import Run
 
 
-def summarise_epoch(run: Run) -> None:
+def summarise_epoch(run: Run, hooks: bool = True) -> None:
     meters = run.train_meters
     publish.sync_summary(run, meters)
     logged = meters.clear()
-    if run.hooks.on_train_epoch_end:
+    if hooks and run.hooks.on_train_epoch_end:
         call(run.hooks.on_train_epoch_end)
         publish.sync_summary(run, meters)
     for metric in logged + meters.clear():
@@ -27,7 +27,7 @@ def summarise_epoch(run: Run) -> None:
     publish.write_row(run)
 
 
-def wind_down(run: Run) -> None:
+def wind_down(run: Run, trained: bool) -> None:
     """After the last step: a last validation, unless a signal asks for haste, and a last checkpoint."""
     progress = run.progress
     run.recovery.state = BROKEN
@@ -54,7 +54,8 @@ def wind_down(run: Run) -> None:
     if not run.checkpoints.policies:
         _check_weights(run)
     if progress.epoch_steps:
-        summarise_epoch(run)
+        # A finished run that is started again has nothing for the hooks to sum up.
+        summarise_epoch(run, hooks=trained)
     run.votes.hold()
 
 

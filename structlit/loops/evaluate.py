@@ -17,7 +17,8 @@ from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
 from structlit.loops import idle
 from structlit.loops.output import read_weight
-from structlit.loops.session import feed_context, finishing, loader_of, open_loggers, session
+from structlit.loops.records import open_loggers
+from structlit.loops.session import feed_context, finishing, loader_of, restore_datamodule, session
 from structlit.metrics.meters import Meters
 from structlit.run import publish, resume, state
 from structlit.run.hooks import Hooks, call, require_step, taking
@@ -69,12 +70,12 @@ def evaluation_session(
 ) -> Iterator[None]:
     """A call that builds no optimizer. Its feeds are in `run.val_feeds`."""
     with rng.forked(run.world.device), session(run, ckpt_path) as start:
+        _load(run, start.candidates)
         loaders = loader_of(run, given, kind)
         if loaders is None:
             raise ConfigurationError(f"{run.stage} has no data. Pass a loader, or define {kind}_dataloader.")
         context = feed_context(run, kind)
         run.val_feeds = [] if context.limit == 0 else open_evaluation_feeds(adapt(loaders), context)
-        _load(run, start.candidates)
         open_loggers(run, None)
         yield
 
@@ -89,6 +90,9 @@ def _load(run: Run, candidates: resume.Candidates) -> None:
         if callback._monitors:
             saved["callbacks"].pop(key, None)
     state.restore_weights(run, saved, checkpoint.folder)
+    # Only its own: evaluation may well be given another data module than training had.
+    if saved.get("datamodule_class") == type(run.datamodule).__qualname__:
+        restore_datamodule(run, saved)
     if ema := _ema(run):
         ema._raw = raw
 

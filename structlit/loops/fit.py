@@ -22,9 +22,10 @@ from structlit.run.run import Run
 def fit(run: Run, train: Any, val: Any, ckpt_path: CkptPath) -> FitResult:
     hooks = run.hooks
     with session(run, ckpt_path) as start:
+        resumption = Resumption(run, start)
         open_data(run, train, val)
         build_optimizers(run)
-        resumption = Resumption(run, start)
+        resumption.restore()
         run.world.pulse.step = run.progress.step
         with finishing(run, lambda: hooks.on_fit_end):
             call(hooks.on_fit_start)
@@ -44,7 +45,7 @@ def fit(run: Run, train: Any, val: Any, ckpt_path: CkptPath) -> FitResult:
 
 
 def train_until_stopped(run: Run, resumption: Resumption) -> None:
-    inside_epoch = run.progress.epoch_steps > 0
+    first_step, inside_epoch = run.progress.step, run.progress.epoch_steps > 0
     if inside_epoch:
         call(run.hooks.on_train_epoch_start)
     resumption.settle()
@@ -62,7 +63,7 @@ def train_until_stopped(run: Run, resumption: Resumption) -> None:
         inside_epoch = False
         if not (train_epoch(run) and end_epoch(run)):
             break
-    wind_down(run)
+    wind_down(run, trained=run.progress.step > first_step)
 
 
 def train_epoch(run: Run) -> bool:

@@ -19,7 +19,7 @@ class Gradient:
     and the gradient is corrected if they were not. With equal weights, that is a plain loop's `loss / n`.
     """
 
-    __slots__ = ("_expected", "_only", "_rounds", "_run", "_tally", "_unit", "_weight", "non_finite")
+    __slots__ = ("_expected", "_joined_in", "_only", "_rounds", "_run", "_tally", "_unit", "_weight", "non_finite")
 
     def __init__(self, run: Run, unit: Unit, rounds: int) -> None:
         self._run, self._unit, self._rounds = run, unit, rounds
@@ -27,7 +27,7 @@ class Gradient:
         self._weight: Any = 0
         self._expected: Any = None
         self._tally: Callable[[], list[float]] | None = None
-        self.non_finite = False
+        self.non_finite = self._joined_in = False
         unit.zero_grad()
 
     def add(self, loss: torch.Tensor | None, weight: Weight, last: bool) -> None:
@@ -46,6 +46,7 @@ class Gradient:
             self._expected = weight.clamp(min=1) if isinstance(weight, torch.Tensor) else weight
         if loss is None:
             run.strategy.backward(None, self._only, last)
+            self._joined_in = last and world.size > 1
             return
         if self._expected is not None:
             loss = self._scaled(loss, weight)
@@ -79,6 +80,10 @@ class Gradient:
         if type(total) is not torch.Tensor and total == 0:
             unit.skip()
             return
+        if self._joined_in:
+            # This rank has the others' gradient now, and a hook that edits it must do so everywhere.
+            for hook in run.hooks.on_after_backward:
+                hook()
         if self._expected is not None:
             factor = self._expected * self._rounds * run.world.size / total
             if type(factor) is torch.Tensor:

@@ -31,10 +31,12 @@ def standing_in(run: Run) -> Iterator[None]:
     traces.note()
     if run.batchnorm is not None:
         run.batchnorm.standing_in = True
+    run.strategy._standing_in = True
     try:
         with rng.forked(run.world.device):
             yield
     finally:
+        run.strategy._standing_in = False
         if run.batchnorm is not None:
             run.batchnorm.standing_in = False
         traces.undo()

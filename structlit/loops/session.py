@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from structlit import rng
-from structlit.compiling import compiled
+from structlit.compiling import compiled, uses_cuda_graphs
 from structlit.data.feed import FeedContext
 from structlit.data.transfer import cast, to_device
 from structlit.errors import warn
@@ -121,6 +121,12 @@ def _data_hooks(run: Run, name: str) -> Hook:
     return tuple(partial(hook, run.stage) for hook in first + getattr(run.hooks, name))
 
 
+def restore_datamodule(run: Run, checkpoint: dict[str, Any]) -> None:
+    """Before its loaders are asked for, since its state may hold the split or the shards that they read."""
+    if run.datamodule is not None and checkpoint.get("datamodule"):
+        run.datamodule.load_state_dict(checkpoint["datamodule"])
+
+
 def loader_of(run: Run, given: Any, kind: str) -> Any:
     """The "train", "val", "test" or "predict" loader: as given, or else the data module's or the module's."""
     owners = [owner for owner in (run.datamodule, run.module) if owner is not None]
@@ -161,7 +167,12 @@ def _batch_preparation(run: Run) -> Callable[[Any, int], Any] | None:
     if device.type == "cpu" and not (dtype or before or transfer or after):
         return None
 
+    graphs = uses_cuda_graphs(run.settings.compile, device)
+
     def prepare(batch: Any, loader_index: int) -> Any:
+        if graphs:
+            # Or, in evaluation, each compiled call of a step would overwrite the outputs of the one before.
+            torch.compiler.cudagraph_mark_step_begin()
         if before:
             batch = before(batch, loader_index)
         if transfer:

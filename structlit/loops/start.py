@@ -4,11 +4,13 @@ import inspect
 from typing import Any
 
 from structlit.checkpoint.folder import Listing
+from structlit.checkpoint.lightning import LIGHTNING
 from structlit.checkpoint.read import Checkpoint
 from structlit.data.open import open_evaluation_feeds, open_training_feed
 from structlit.errors import ConfigurationError, warn
 from structlit.loops import manual, ported, several, step
-from structlit.loops.session import Start, feed_context, loader_of, open_loggers
+from structlit.loops.records import open_loggers
+from structlit.loops.session import Start, feed_context, loader_of, restore_datamodule
 from structlit.optim.configure import check_automatic, read_optimizers
 from structlit.optim.unit import Unit
 from structlit.run import changes, resume, state
@@ -85,9 +87,18 @@ class Resumption:
     """
 
     def __init__(self, run: Run, start: Start) -> None:
-        self._run = run
-        self._checkpoint: Checkpoint | None = resume.load(run, start.candidates)
-        self.resumed = self._checkpoint is not None
+        self._run, self._start = run, start
+        self.resumed = bool(start.candidates.options)
+        # Lightning's files are fitted to the loaders and optimizers, and so must wait for those.
+        early = self.resumed and start.candidates.options[0][1].strategy != LIGHTNING
+        self._checkpoint: Checkpoint | None = resume.load(run, start.candidates) if early else None
+        if self._checkpoint is not None:
+            restore_datamodule(run, self._checkpoint.state())
+
+    def restore(self) -> None:
+        """Call it once the loaders and optimizers exist."""
+        run, start = self._run, self._start
+        self._checkpoint = self._checkpoint or resume.load(run, start.candidates)
         self._configured = run.as_configured
         saved = self._restore(first=True)
         same_run = self._checkpoint is not None and run.folder and self._checkpoint.manifest.run_id == run.folder.run_id

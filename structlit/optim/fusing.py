@@ -19,7 +19,8 @@ def fuse(optimizer: Optimizer) -> bool:
 
 
 def set_fused(optimizer: Optimizer, fused: bool) -> None:
-    for group in optimizer.param_groups:
+    # The defaults too, for groups that are added later.
+    for group in (optimizer.defaults, *optimizer.param_groups):
         group["fused"] = fused or None
     # The kernel can skip a step on the device, which spares the fp16 scaler from reading its overflow flag.
     optimizer._step_supports_amp_scaling = fused  # type: ignore[attr-defined]

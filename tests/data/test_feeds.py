@@ -135,7 +135,7 @@ def test_an_endless_sampler_is_read_lazily():
 
 def test_a_sampler_that_differs_between_ranks_is_refused():
     def run():
-        batches(DataLoader(range(20), sampler=np.random.default_rng(rank()).permutation(20).tolist()))
+        batches(DataLoader(range(20), sampler=np.random.default_rng(rank()).permutation(20)))
 
     with pytest.raises(ConfigurationError, match="another order on each rank"):
         on_ranks(2, run)
@@ -246,3 +246,31 @@ def test_whole_batches_equal_the_loaders_own(seed):
     actual, expected = Loading(data).load(indices), next(iter(data))
     assert type(actual) is type(expected)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_loaders_may_share_a_generator():
+    def order(validate):
+        module, generator = Recording(), torch.Generator().manual_seed(0)
+        train, val = (DataLoader(range(8), 8, shuffle=shuffle, generator=generator) for shuffle in (True, False))
+        engine(max_epochs=3).fit(module, train, val if validate else None)
+        return module.trained
+
+    plain = DataLoader(range(8), 8, shuffle=True, generator=torch.Generator().manual_seed(0))
+    assert order(True) == order(False) == [batch.tolist() for _ in range(3) for batch in plain]
+
+
+def test_validation_leaves_the_epoch_of_a_shared_data_set_alone():
+    module, dataset = Recording(), IndexedEpochs()
+    dataset.epoch = 0
+    engine(max_epochs=2, val_check_interval=1).fit(module, DataLoader(dataset, sampler=[0, 0]), DataLoader(dataset))
+    assert module.trained == [[0], [0], [1], [1]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_streams_batch_weighs_as_many_samples_as_were_collated(workers):
+    class Lengths(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.log("long", float(len(batch[0]) > 1))
+
+    stream = Stream([torch.ones(99), torch.ones(99), torch.ones(1), torch.ones(1)])
+    assert engine().validate(Lengths(), DataLoader(stream, 2, collate_fn=list, num_workers=workers)) == {"long": 0.5}

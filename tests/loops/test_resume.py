@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 from torchmetrics.classification import MulticlassAUROC
 
-from structlit import Callback, ModelCheckpoint, seed_everything
+from structlit import Callback, DataModule, ModelCheckpoint, seed_everything
 from structlit.data import shard
 from tests.support.processes import Child, on_ranks, start_ranks
 from tests.support.sources import Buckets, OwnGenerator, Shuffled, Stateful, Stream
@@ -261,3 +261,78 @@ def test_on_another_number_of_processes_every_sample_is_still_seen_once(source, 
     second = on_ranks(after, partial(seen, data, max_epochs=1))
     assert sorted(index for indices, _ in first + second for index in indices) == list(range(80))
     assert second[0][1].metrics["count"] == 80
+
+
+class Split(DataModule):
+    """Its split comes from the global generator or, with `stored`, from nothing but its own state."""
+
+    def __init__(self, stored):
+        self.stored = stored
+
+    def setup(self, stage):
+        self.order = (random.SystemRandom() if self.stored else random).sample(range(100), 100)
+
+    def train_dataloader(self):
+        return DataLoader(self.order[:8], batch_size=2)
+
+    def state_dict(self):
+        return {"order": self.order} if self.stored else {}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+    val_dataloader = train_dataloader
+
+
+class Validating(Recording):
+    def validation_step(self, batch, batch_idx):
+        self.log("sum", batch.sum(), reduce_fx="sum")
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_split_survives_a_resume_and_a_later_evaluation(stored):
+    first, second = Validating(), Validating()
+    engine(run_dir="run", max_epochs=1).fit(first, Split(stored))
+    seed_everything(99)
+    trainer = engine(run_dir="run", max_epochs=2)
+    trainer.fit(second, Split(stored), ckpt_path="auto")
+    assert second.seen == first.seen
+    assert trainer.validate(second, Split(stored), ckpt_path="last" if stored else None) == {"sum": sum(first.seen)}
+
+
+class ByEpoch(Stream):
+    """Its state holds the epoch, and a start offset that only the next pass uses."""
+
+    epoch = position = start = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        for item in self.items[self.position :]:
+            self.position += 1
+            yield item + 10 * self.epoch
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "position": self.position}
+
+    def load_state_dict(self, state):
+        self.epoch, self.start = state["epoch"], state["position"]
+
+
+def test_a_stateful_stream_resumes_from_an_epochs_end():
+    def data():
+        return DataLoader(ByEpoch([0, 1, 2]), batch_size=2)
+
+    assert seen(data, max_epochs=1)[0] == [0, 1, 2]
+    assert seen(data, max_epochs=3)[0] == [10, 11, 12, 20, 21, 22]
+
+
+def test_a_run_that_finished_inside_an_epoch_does_not_end_that_epoch_again():
+    class Summing(Recording):
+        def on_train_epoch_end(self):
+            self.log("largest", max(self.seen))
+
+    for _ in range(2):
+        assert engine(run_dir="run", max_steps=3).fit(Summing(), DataLoader(range(8)), ckpt_path="auto").steps == 3

@@ -309,3 +309,25 @@ def test_an_ordinary_step_on_several_ranks_has_one_collective_beside_the_gradien
         return module.counts[15] - module.counts[5]
 
     assert on_ranks(2, run) == [20, 20]
+
+
+def test_a_gradient_that_is_non_finite_at_every_fp16_scale_stops_the_run():
+    class Root(Scalar):
+        def training_step(self, batch, batch_idx):
+            return self.weight.sqrt().sum()
+
+    with pytest.raises(NonFiniteError, match="By step 50 the fp16 loss scale has collapsed"):
+        engine(precision="16-mixed").fit(Root(), [torch.ones(1)] * 200)
+
+
+def test_a_hook_that_edits_gradients_runs_on_a_rank_without_a_batch():
+    class Masked(Scalar):
+        def on_after_backward(self):
+            self.weight.grad[0] = 0
+
+    def run():
+        module = Masked(size=2, lr=1.0)
+        engine(run_dir="run").fit(module, [torch.ones(2)] * 3)
+        return module.weight.tolist()
+
+    assert on_ranks(2, run) == [[0, -2]] * 2

@@ -84,3 +84,19 @@ def test_hooks_and_patches_on_the_optimizer_still_run():
 
     engine().fit(Hooked(), loader(12, 4))
     assert calls == ["hook", "patch"]
+
+
+def test_a_group_that_is_added_later_works_under_the_scaler():
+    class Growing(Classifier):
+        def configure_optimizers(self):
+            return AdamW(self.net[3].parameters())
+
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.zero_grad()
+                self.optimizers().add_param_group({"params": self.net[0].parameters()})
+
+    fused, plain = Growing(), Growing()
+    engine(precision="16-mixed", max_epochs=2).fit(fused, loader(20, 4))
+    engine(precision="16-mixed", max_epochs=2, fuse_optimizer=False).fit(plain, loader(20, 4))
+    assert_same(fused, plain, 1e-5)
