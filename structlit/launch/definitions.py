@@ -82,7 +82,7 @@ def adopt(definitions: dict[int, Any]) -> None:
         _adopted[number], _numbers[id(definition)] = definition, number
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
             vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
-    ForkingPickler.reducer_override = _reduce_for_subprocess  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = _reduce_for_subprocess  # type: ignore[method-assign]
 
 
 def _reduce_for_subprocess(pickler: pickle.Pickler, value: Any) -> Any:
