@@ -42,6 +42,7 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
             "switched": _switched(run),
             "manual": {} if run.manual is None else run.manual.state_dict(),
             "datamodule": {} if run.datamodule is None else run.datamodule.state_dict(),
+            "datamodule_class": type(run.datamodule).__qualname__,
         }
         own = copy_to_host(_rank_state(run), ("ranks",))
         ranks = run.world.gather(own, "rank states")
