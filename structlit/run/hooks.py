@@ -90,8 +90,9 @@ def _reads_metrics(owner: object, hook: str) -> bool:
     while waiting:
         seen.add(name := waiting.pop())
         for kind in type(owner).__mro__:
-            if not kind.__module__.startswith(("structlit.", "torch.")) and inspect.isfunction(vars(kind).get(name)):
-                waiting |= _names_in(inspect.unwrap(vars(kind)[name]).__code__) - seen
+            method = vars(kind).get(name)
+            if not kind.__module__.startswith(("structlit.", "torch.")) and inspect.isfunction(method):
+                waiting |= _names_in(getattr(inspect.unwrap(method), "__code__", method.__code__)) - seen
     return not seen.isdisjoint(("callback_metrics", "logged_metrics", "progress_bar_metrics"))
 
 

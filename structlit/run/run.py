@@ -115,10 +115,11 @@ class Run(TrainerView):
         return max(self.progress.epoch - (self.progress.epoch_steps == 0), 0)
 
     @property
-    def max_epochs(self) -> int | None:
+    def max_epochs(self) -> int:
+        """-1 when only steps or time limit the run."""
         settings = self.settings
         unbounded = settings.max_epochs is None and settings.max_steps == -1 and settings.max_time is None
-        return 1 if unbounded else settings.max_epochs
+        return 1 if unbounded else -1 if settings.max_epochs is None else settings.max_epochs
 
     @property
     def max_steps(self) -> int:
@@ -131,8 +132,7 @@ class Run(TrainerView):
             return "signal"
         if 0 <= self.max_steps <= self.progress.step:
             return "max_steps"
-        epochs = self.max_epochs
-        return "max_epochs" if epochs is not None and 0 <= epochs <= self.progress.epoch else self.votes.reason
+        return "max_epochs" if 0 <= self.max_epochs <= self.progress.epoch else self.votes.reason
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -143,7 +143,7 @@ class Run(TrainerView):
     def planned_steps(self) -> float:
         """The steps of the whole run; infinite when that is not known."""
         by_steps = math.inf if self.max_steps == -1 else self.max_steps
-        if self.max_epochs is None or self.max_epochs == -1 or self.steps_per_epoch is None:
+        if self.max_epochs == -1 or self.steps_per_epoch is None:
             return by_steps
         return min(by_steps, self.max_epochs * self.steps_per_epoch)
 
@@ -152,7 +152,7 @@ class Run(TrainerView):
         """The number of optimizer steps in the whole run, to size a scheduler by."""
         if not hasattr(self, "feed"):
             raise ConfigurationError("estimated_stepping_batches is known only in fit, from configure_optimizers on.")
-        if self.planned_steps == math.inf and self.max_epochs not in (None, -1):
+        if self.planned_steps == math.inf and self.max_epochs != -1:
             raise ConfigurationError(
                 "estimated_stepping_batches is unknown, because the training loader has no length. Set max_steps."
             )

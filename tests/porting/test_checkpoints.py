@@ -8,6 +8,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from structlit.errors import CheckpointError, StructlitWarning
@@ -129,6 +130,39 @@ def test_another_set_up_is_refused(change, message):
         fit(OURS, lambda kit: simple(kit, **change), ckpt_path=files[0])
 
 
+def test_the_loss_scale_and_the_data_modules_state_come_back():
+    def port(kit):
+        class Counting(kit.DataModule):
+            passes = 0
+
+            def train_dataloader(self):
+                return loader(32, 8)
+
+            def state_dict(self):
+                return {"passes": self.trainer.global_step // 4}
+
+            def load_state_dict(self, state):
+                self.passes = state["passes"]
+
+        return simple(kit)[0], {"datamodule": Counting()}, {"max_epochs": 2}
+
+    class Scale(OURS.Callback):
+        def on_train_end(self, trainer, module):
+            self.value = trainer.precision.scaler.get_scale()
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=3)
+    theirs, files = written(port, {"plugins": MixedPrecision("16-mixed", "cpu", scaler)})
+    ours = assert_continues(port, theirs, files[0], precision="16-mixed", callbacks=[scale := Scale()])
+    assert scale.value == scaler.get_scale() == 32
+    assert ours.data["datamodule"].passes == 1
+
+
+def test_a_group_that_a_hook_added_is_refused():
+    _, files = written(ports.fine_tuning)
+    with pytest.raises(CheckpointError, match=r"groups hold \[\[2, 6\]\] parameters.*load_weights"):
+        fit(OURS, ports.fine_tuning, ckpt_path=files[-1])
+
+
 def test_a_file_of_weights_only_cannot_be_resumed():
     _, files = written(simple, save_weights_only=True)
     with pytest.raises(CheckpointError, match=r"no optimizer state.*load_weights"):
@@ -213,6 +247,7 @@ def test_a_hyperparameter_that_is_an_object_must_be_passed_again():
         "objects.ckpt", net=ports.mlp(width=16).insert(2, nn.Identity()), activation=0
     )
     assert_same(loaded.net, net)
+    assert len(Classifier().load_weights("objects.ckpt").loaded) == 4
 
 
 class Calls:

@@ -79,6 +79,18 @@ def test_the_trainers_attributes_have_lightnings_values():
     assert our_metrics.expected == their_metrics
 
 
+def test_a_run_by_steps_has_lightnings_limits():
+    def limits(kit):
+        class Look(kit.Callback):
+            def on_train_start(self, trainer, module):
+                self.seen = trainer.max_epochs, trainer.num_training_batches, trainer.estimated_stepping_batches
+
+        fit(kit, ports.stream, callbacks=[look := Look()])
+        return look.seen
+
+    assert limits(OURS) == limits(THEIRS) == (-1, float("inf"), 12)
+
+
 def test_what_the_trainer_lacks_names_our_way():
     class Look(Callback):
         def on_train_start(self, trainer, module):
