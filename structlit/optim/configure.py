@@ -80,7 +80,7 @@ def _schedule(entry: Any, monitor: str | None) -> Schedule:
     return schedule
 
 
-def check_automatic(schedules: list[Schedule], max_epochs: int | None, total_steps: float) -> None:
+def check_automatic(schedules: list[Schedule], max_epochs: int, total_steps: float) -> None:
     """Settle and check the schedules that the Engine is to step."""
     for schedule in schedules:
         scheduler, kind = schedule.scheduler, type(schedule.scheduler).__name__
@@ -95,7 +95,7 @@ def check_automatic(schedules: list[Schedule], max_epochs: int | None, total_ste
             'Return "lr_scheduler": {"scheduler": ..., "interval": "step"}, or say "interval": "epoch" if you mean it.'
         )
         parts = getattr(scheduler, "_schedulers", [scheduler])
-        if any(isinstance(p, _PER_STEP) and getattr(p, "total_steps", -1) != max_epochs for p in parts):
+        if any(isinstance(p, _PER_STEP) and getattr(p, "total_steps", None) != max_epochs for p in parts):
             raise ConfigurationError(f"{kind} steps once per batch, but is left on the per-epoch default. {fix}")
         span = max(getattr(p, name, 0) for p in parts for name in ("T_max", "total_iters"))
         if span == total_steps != max_epochs and span > 5:

@@ -94,6 +94,17 @@ def test_a_schedulers_frequency_counts_steps_across_epochs():
     assert seen(port, max_epochs=2) == ([3, 7], [3, 6])
 
 
+@pytest.mark.parametrize("limits", [{"max_epochs": 1}, {"max_epochs": -1, "max_steps": 2}])
+def test_a_cyclic_rate_needs_its_interval(limits):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1)]
+
+    assert fit(THEIRS, slope(configure_optimizers=configure_optimizers), **limits).trainer.global_step > 0
+    with pytest.raises(ConfigurationError, match="steps once per batch"):
+        fit(OURS, slope(configure_optimizers=configure_optimizers), **limits)
+
+
 def test_an_epoch_that_is_stopped_stays_open():
     port = slope(on_train_end=lambda self: self.seen.append(self.current_epoch))
     assert seen(port, max_steps=2) == ([1], [0])
