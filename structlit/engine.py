@@ -181,7 +181,7 @@ class Engine(Settings):
         call = Call(self, stage, loop, module, loaders, datamodule, ckpt_path)
         reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
         with noting_failure(self) if reports else nullcontext():
-            outcome: Outcome = launch(call, self._strategy._needs_process_group)
+            outcome: Outcome = launch(call)
         self._progress, self._board, self.run_dir = outcome.progress, outcome.board, outcome.run_dir
         if stage == "fit":
             self._fitted, self._fitted_seed = (module, datamodule), outcome.seed

@@ -101,7 +101,7 @@ def _plain_parts(content: dict[str, Any], file: Location) -> tuple[dict[str, Any
     left_out: dict[tuple[Any, ...], str] = {}
 
     def entries(mapping: dict[Any, Any], path: tuple[Any, ...]) -> dict[Any, Any]:
-        kept = {}
+        kept: dict[Any, Any] = {}
         for key, value in mapping.items():
             try:
                 if not path and key in (*_HYPERPARAMETERS, "callbacks") and isinstance(value, dict):

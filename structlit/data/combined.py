@@ -29,7 +29,8 @@ class CombinedFeed(CompositeFeed):
         return at_limit or all(name in self._finished or part.ended for name, part in self._parts.items())
 
     def take(self, rounds: int) -> Window | None:
-        first, present, mine, even = self.index, [], [], True
+        present: list[bool] = []
+        first, mine, even = self.index, [], True
         while len(present) < rounds and not self.exhausted:
             windows = self._next_windows()
             if windows:

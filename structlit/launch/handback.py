@@ -123,7 +123,7 @@ def _digest(value: Any, pickler: type) -> bytes | None:
                 return NotImplemented
             if not value.is_meta:
                 flat = value.detach().cpu().resolve_conj().contiguous().view(-1)
-                total.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+                total.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
             return tuple, ((*value.shape, str(value.dtype), value.is_meta),)
 
     try:

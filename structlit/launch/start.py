@@ -12,11 +12,11 @@ from structlit.launch.placement import device_of, job_size, launched_as
 from structlit.launch.watchdog import Watchdog, inner_call
 
 
-def launch(job: Job, needs_process_group: bool) -> Any:
+def launch(job: Job) -> Any:
     settings = job.settings
     if launched := launched_as(settings):
         return run_as_rank(job, launched)
-    if job_size(settings) > 1 or needs_process_group or (settings.max_restarts and job.stage == "fit"):
+    if job_size(settings) > 1 or (settings.max_restarts and job.stage == "fit"):
         from structlit.launch.supervisor import supervise
 
         with inner_call(None):

@@ -41,7 +41,7 @@ class Gradient:
             if last:
                 on_device = type(self._weight) is torch.Tensor
                 tally = [0 if on_device else self._weight, on_device, self.non_finite, *run.votes.ballot()]
-                self._tally = world.start_sum(tally, "loss weights and stop vote")
+                self._tally = run.strategy._start_sum(tally, "loss weights and stop vote")
         elif self._rounds > 1 and self._expected is None and loss is not None:
             self._expected = weight.clamp(min=1) if isinstance(weight, torch.Tensor) else weight
         if loss is None:

@@ -46,7 +46,7 @@ def _collect(
 ) -> None:
     world = run.world
     # At once, because the next step may reuse the memory of this one's output.
-    results = (
+    results: Iterator[Any] = (
         output if output is ABSENT else (None if kept is None else _on_host(output), to_rows(output) if writers else [])
         for output in steps
     )

@@ -107,7 +107,8 @@ class Meter:
         steps, newest = self._steps, self._steps[-1]
         self._packs, self._weights, self._steps = [], [], []
         if not all(weights):
-            values, steps, weights = (list(compress(each, weights)) for each in (values, steps, weights))
+            values, steps = list(compress(values, weights)), list(compress(steps, weights))
+            weights = list(filter(None, weights))
         if newest != self.last_step:
             self.step, self.last_step = Total(), newest
         start = len(steps)

@@ -6,6 +6,7 @@ torchmetrics takes seconds to import and is never imported here: its objects exi
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from structlit.distributed import gather_ragged
 State = dict[str, dict[str, Any]]
 """For a metric and each metric inside it, by path: its states and its count of updates."""
 _COUNT = "_update_count"
+_FEW = 2**14
 
 
 def is_metric(value: object) -> bool:
@@ -82,6 +84,34 @@ def _merge(values: list[Any], reduction: Any) -> Any:
         return torch.cat([torch.atleast_1d(value) for value in values])
     stacked = torch.stack(torch.broadcast_tensors(*values))
     return stacked if reduction is None else reduction(stacked)
+
+
+def counters(metric: Any) -> list[float] | None:
+    """The metric's states as a few numbers that add up over ranks; None if they are of another kind, or many."""
+    numbers: list[float] = []
+    for part in find_metrics(metric).values():
+        numbers.append(part._update_count)
+        for name, default in part._defaults.items():
+            state, summed = getattr(part, name), getattr(part._reductions[name], "__name__", "") == "dim_zero_sum"
+            if not (summed and isinstance(state, torch.Tensor) and state.shape == default.shape):
+                return None
+            if state.is_complex() or len(numbers) + state.numel() > _FEW:
+                return None
+            numbers += state.flatten().tolist()
+    return numbers
+
+
+def from_counters(metric: Any, numbers: list[float]) -> State:
+    rest, state = iter(numbers), State()
+    for path, part in find_metrics(metric).items():
+        state[path] = {_COUNT: int(next(rest))}
+        for name in part._defaults:
+            like = getattr(part, name)
+            values = torch.tensor(list(islice(rest, like.numel())), dtype=torch.float64, device="cpu")
+            # A rank that has seen nothing may still hold an integer zero where the others have floats.
+            whole = like.is_floating_point() or bool((values == values.round()).all())
+            state[path][name] = values.view(like.shape).to(like.dtype if whole else torch.float32)
+    return state
 
 
 def compute_merged(metric: Any, states: list[State]) -> Any:

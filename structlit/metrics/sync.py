@@ -37,7 +37,24 @@ def step_readings(meters: Meters, world: World, step: int) -> list[Reading]:
         elif meter.options.is_object and newest[name] < 0:
             # `update` alone leaves no value for the batch, so the step shows the epoch so far.
             running[name] = meter
-    return readings + _object_readings(running, world, "_step", step)
+    return readings + _running_readings(running, world, step)
+
+
+def _running_readings(chosen: dict[str, Meter], world: World, step: int) -> list[Reading]:
+    """At a logging step, objects whose states are counters cost an all-reduce, and only the others a gather."""
+    if world.size == 1 or not chosen:
+        return _object_readings(chosen, world, "_step", step)
+    mine = {name: None if m.metric is None or m.sealed else objects.counters(m.metric) for name, m in chosen.items()}
+    lacking = world.max([numbers is None for numbers in mine.values()], "metric sync")
+    readings, others = [], {}
+    for (name, meter), lacks in zip(chosen.items(), lacking, strict=True):
+        if lacks:
+            others[name] = meter
+            continue
+        state = objects.from_counters(meter.metric, world.sum(mine[name] or [], "metric sync"))
+        values = _scalars(name, objects.compute_merged(meter.metric, [state]))
+        readings += [_reading(name, meter, "_step", value, step, part) for part, value in values.items()]
+    return readings + _object_readings(others, world, "_step", step)
 
 
 def epoch_readings(meters: Meters, world: World, step: int) -> list[Reading]:

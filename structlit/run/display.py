@@ -139,7 +139,7 @@ class Display:
         """Counted from where the run stands, since earlier epochs may have had another batch size or world size."""
         run, progress = self._run, self._run.progress
         limits = [run.max_steps] if run.max_steps != -1 else []
-        if hasattr(run, "feed") and run.steps_per_epoch and run.max_epochs is not None and run.max_epochs != -1:
+        if hasattr(run, "feed") and run.steps_per_epoch and run.max_epochs != -1:
             limits.append(
                 progress.step - progress.epoch_steps + (run.max_epochs - progress.epoch) * run.steps_per_epoch
             )
@@ -148,7 +148,7 @@ class Display:
     def _expected_steps(self) -> int | None:
         """For a stream without a length, from the epochs that it has had."""
         progress, epochs = self._run.progress, self._run.max_epochs
-        if not progress.epoch or epochs is None or epochs == -1:
+        if not progress.epoch or epochs == -1:
             return None
         return max(round((progress.step - progress.epoch_steps) / progress.epoch * epochs), progress.step)
 

@@ -79,8 +79,6 @@ class Strategy:
                 "Define it, or subclass DDPStrategy."
             )
 
-    _needs_process_group = False
-    """Whether it needs one even for a single process."""
     _standing_in = False
     """Whether this rank's step runs on a stand-in, whose use of a parameter must not count."""
     _sharded = False
@@ -96,6 +94,10 @@ class Strategy:
     def _own_shard(self) -> int | None:
         """The rank whose shard files hold all that this one needs, in a checkpoint of the same layout."""
         return None
+
+    def _start_sum(self, values: list[float], what: str) -> Callable[[], list[float]]:
+        """Begin a sum over the ranks just before a syncing `backward`, and return what reads it afterwards."""
+        return self._world.start_sum(values, what)
 
     def _bind(self, world: World, precision: Precision) -> None:
         self._world, self._precision = world, precision

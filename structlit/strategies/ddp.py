@@ -38,6 +38,7 @@ class DDPStrategy(Strategy):
 
     def setup(self, module: nn.Module, device: torch.device) -> None:
         super().setup(module, device)
+        self._cargo: list[float] = []
         self._reducers: dict[Optimizer | None, Reducer] = {}
 
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
@@ -86,11 +87,26 @@ class DDPStrategy(Strategy):
         pulse = self._world.pulse
         pulse.collectives += 1
         pulse.last_collective, pulse.waiting = "gradient sync", True
-        reducer.backward(loss, inputs, sync=True, **options)
+        cargo, self._cargo, self._synced = self._cargo, [], reducer
+        reducer.backward(loss, inputs, sync=True, cargo=cargo, **options)
         pulse.waiting = False
         if not self.find_unused_parameters and not reducer.finished():
             raise ConfigurationError(self._name_unused(reducer))
         return None
+
+    def _carries_sums(self) -> bool:
+        """Whether the step's small sum can ride in a gradient bucket, which spares the CPU a collective.
+
+        On a GPU, reading it back would make the host wait.
+        """
+        plain = not (self.find_unused_parameters or self.static_graph or self.gradient_compression)
+        return plain and self._world.device.type == "cpu" and type(self).backward is DDPStrategy.backward
+
+    def _start_sum(self, values: list[float], what: str) -> Callable[[], list[float]]:
+        if not self._carries_sums():
+            return super()._start_sum(values, what)
+        self._cargo = values
+        return lambda: self._synced.unload(len(values), self._world.size)
 
     def _count_uses(self, among: list[torch.Tensor], backward: Callable[[], None]) -> list[int]:
         """Run this backward pass without DDP, and count the gradients that each parameter gets.

@@ -1,6 +1,7 @@
 """torch's DistributedDataParallel, around parameters alone."""
 
 import inspect
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,10 @@ from structlit.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from structlit.strategies.ddp import DDPStrategy
+
+
+CARGO = 16
+"""How many numbers can travel with the gradients."""
 
 
 class _Holder(nn.Module):
@@ -45,6 +50,9 @@ class Reducer:
         # DDP notices a backward pass only through a gradient. A rank that merely joins in gives one to this
         # parameter, because one for a real parameter would mark it as used.
         self._anchor = [nn.Parameter(parameters[0].new_zeros(1))] if self._finds_unused else []
+        if strategy._carries_sums():
+            dtype = torch.promote_types(parameters[0].dtype, torch.float32)
+            self._anchor = [nn.Parameter(torch.zeros(CARGO, dtype=dtype, device="cpu"))]
         holder = _Holder([*parameters, *self._anchor])
         # DDP looks for sparse gradients by looking for these layers.
         for index, part in enumerate(strategy._module.modules()):
@@ -96,20 +104,38 @@ class Reducer:
             parameter.grad = gradient
 
     def backward(
-        self, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, sync: bool, **options: Any
+        self,
+        loss: torch.Tensor | None,
+        inputs: list[torch.Tensor] | None,
+        sync: bool,
+        cargo: Sequence[float] = (),
+        **options: Any,
     ) -> None:
+        """`cargo` is averaged along with the gradients, as the anchor's."""
         if loss is None:
             loss = self._nothing()
         if sync or self._finds_unused:
             self._ddp.require_backward_grad_sync = sync
             loss = self._ddp(loss)
         assert loss is not None
-        loss.backward(inputs=inputs and [*inputs, *self._anchor], **options)
+        inputs = inputs and [*inputs, *self._anchor]
+        if not (sync and self._anchor and not self._finds_unused):
+            return loss.backward(inputs=inputs, **options)
+        (anchor,) = self._anchor
+        anchor.grad = None
+        load = anchor.new_tensor([*cargo, *[0.0] * (CARGO - len(cargo))])
+        return torch.autograd.backward([loss, anchor], [options.pop("gradient", None), load], inputs=inputs, **options)
+
+    def unload(self, count: int, ranks: int) -> list[float]:
+        """The sums of the last cargo. Averaging has rounded them, so counts are made whole again."""
+        assert self._anchor[0].grad is not None
+        sums = [mean * ranks for mean in self._anchor[0].grad.tolist()[:count]]
+        return [round(each) if abs(each - round(each)) <= 1e-6 * each else each for each in sums]
 
     def _nothing(self) -> torch.Tensor:
         """The loss of a rank that only joins in."""
         dense = [p for p in self.parameters if not any(p is weight for weight in self._sparse)]
-        tensors: list[torch.Tensor] = [*(self._anchor or dense)]
+        tensors: list[torch.Tensor] = [*(self._anchor if self._finds_unused else dense)]
         nowhere = torch.zeros(0, dtype=torch.long, device=self.parameters[0].device)
         loss = _zero_loss(tensors + [nn.functional.embedding(nowhere, w, sparse=True) for w in self._sparse])
         for parameter in self._repeats:

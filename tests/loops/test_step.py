@@ -296,7 +296,8 @@ def test_no_value_is_read_between_logging_steps(options):
     assert counts[0] == counts[99] < counts[100]
 
 
-def test_an_ordinary_step_on_several_ranks_has_one_collective_beside_the_gradients():
+@pytest.mark.parametrize(("strategy", "collectives"), [("ddp", 1), ("ddp_find_unused_parameters_true", 2)])
+def test_an_ordinary_step_has_at_most_one_collective_beside_the_gradients(strategy, collectives):
     class Counting(Classifier):
         def training_step(self, batch, batch_idx):
             self.counts[self.global_step] = self.trainer.world.pulse.collectives
@@ -305,10 +306,10 @@ def test_an_ordinary_step_on_several_ranks_has_one_collective_beside_the_gradien
     def run():
         module = Counting()
         module.counts = {}
-        engine(accumulate_grad_batches=3, run_dir="run").fit(module, loader(480, 4))
+        engine(accumulate_grad_batches=3, strategy=strategy, run_dir="run").fit(module, loader(480, 4))
         return module.counts[15] - module.counts[5]
 
-    assert on_ranks(2, run) == [20, 20]
+    assert on_ranks(2, run) == [10 * collectives] * 2
 
 
 def test_a_gradient_that_is_non_finite_at_every_fp16_scale_stops_the_run():

@@ -242,3 +242,22 @@ def test_reported_memory_stays_bounded_over_10000_steps():
 def test_bad_values(arguments, message):
     with pytest.raises(ConfigurationError, match=message):
         engine().validate(Logs(lambda module, batch: module.log("x", **arguments)), [torch.ones(1)])
+
+
+def test_running_values_of_metric_objects_do_not_depend_on_the_ranks():
+    class Running(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.f1, self.pearson = MulticlassF1Score(3), PearsonCorrCoef()
+
+        def training_step(self, batch, batch_idx):
+            self.f1.update(batch[0][:, :3], batch[1])
+            self.pearson.update(batch[0][:, 0], batch[0][:, 1])
+            self.log_dict({"f1": self.f1, "pearson": self.pearson})
+            return self(batch[0]).mean()
+
+    on_ranks(2, lambda: engine(run_dir="run", log_every_n_steps=1).fit(Running(), loader(35, 8)))
+    x, y = points(35).tensors
+    for row, seen in zip(rows("run"), (16, 32, 35), strict=True):
+        assert row["f1"] == pytest.approx(f1_score(y[:seen], x[:seen, :3].argmax(1), average="macro"), abs=1e-6)
+        assert row["pearson"] == pytest.approx(np.corrcoef(x[:seen, 0], x[:seen, 1])[0, 1], abs=1e-5)
