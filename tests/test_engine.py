@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from structlit import Callback, DataModule, Engine, TaskModule
 from structlit.errors import ConfigurationError, StructlitWarning
+from structlit.task.trainer import Trainer
 from tests.support.tasks import Classifier, engine, loader, points, rows
 
 
@@ -129,3 +130,13 @@ def test_fast_dev_run_writes_nothing(tmp_path):
     result = engine(fast_dev_run=2).fit(Classifier(), loader(40, 4), loader(40, 4))
     assert result.steps == 2 and "val_loss" in result.metrics
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_trainer_has_all_that_its_type_promises():
+    class Reading(Callback):
+        def on_train_end(self, trainer, module):
+            self.values = {name: getattr(trainer, name) for name in dir(Trainer) if not name.startswith("_")}
+
+    reading = Reading()
+    engine(callbacks=reading, accumulate_grad_batches=2).fit(Classifier(), loader(8, 4))
+    assert (reading.values["global_step"], reading.values["accumulate_grad_batches"]) == (1, 2)

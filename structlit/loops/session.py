@@ -233,7 +233,7 @@ def _attached(run: Run) -> Iterator[None]:
     outer, module._run = module._run, run
     run.progress.step, run.progress.epoch = (0, 0) if run.stage == "fit" else module._counters
     if datamodule is not None:
-        datamodule.trainer = run
+        datamodule.trainer = run  # type: ignore[assignment]  # A test checks the attributes that TrainerView adds.
     try:
         yield
     finally:
