@@ -22,6 +22,12 @@ def imports() -> None:
     for statement in ("from structlit import Engine, TaskModule", "from lightning import LightningModule, Trainer"):
         ratios = [float(subprocess.check_output([sys.executable, "-c", _IMPORT.format(statement)])) for _ in range(3)]
         print(f"| `{statement}` | {statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+    seconds = []
+    for _ in range(3):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "structlit", "--help"], check=True, capture_output=True)
+        seconds.append(time.perf_counter() - began)
+    print(f"\n`structlit --help` takes {statistics.median(seconds):.2f} s.")
 
 
 def long_run() -> None:

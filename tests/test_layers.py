@@ -48,7 +48,8 @@ def test_only_storage_calls_fsspec():
 def test_importing_the_engine_loads_nothing_slow_and_leaves_cuda_alone():
     slow = "torchmetrics fsspec tqdm.std torch._dynamo torch.distributed.tensor wandb mlflow tensorboard PIL"
     code = (
-        "import sys, torch; before = set(sys.modules); from structlit import Engine, TaskModule; Engine();"
+        "import sys, torch; torch.cuda._lazy_init = torch.cuda.init = None;"
+        "before = set(sys.modules); from structlit import Engine, TaskModule; Engine();"
         f"print(sorted(set({slow.split()}) & (set(sys.modules) - before)), torch.cuda.is_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[] False"

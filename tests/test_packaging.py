@@ -14,6 +14,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.integration
 
+TYPED_CALLBACK = """
+from structlit import Callback, TaskModule
+from structlit.callbacks import Trainer
+
+
+class Stopper(Callback):
+    def on_validation_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        trainer.should_stop = trainer.callback_metrics["loss"].item() < 1 / trainer.global_step
+"""
+
 
 def call(*command, **options):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -62,10 +72,11 @@ def test_an_installed_copy_runs_the_example_and_the_command_line(route, source, 
 
 def test_users_code_type_checks_and_a_wrong_argument_does_not(tmp_path):
     (tmp_path / "wrong.py").write_text('from structlit import Engine\n\nEngine(max_epochs="3").fit("module")\n')
+    (tmp_path / "right.py").write_text(TYPED_CALLBACK)
     examples = [ROOT / "examples" / f"{name}.py" for name in ("digits", "char_gpt", "super_resolution", "two_tasks")]
     # From the root, with the project's settings, so that the linter's cache serves.
     done = subprocess.run(
-        [sys.executable, "-m", "mypy", tmp_path / "wrong.py", *examples], capture_output=True, text=True, cwd=ROOT
+        [sys.executable, "-m", "mypy", *tmp_path.glob("*.py"), *examples], capture_output=True, text=True, cwd=ROOT
     )
     errors = [line for line in done.stdout.splitlines() if ": error:" in line]
     assert len(errors) == 2 and all("wrong.py:3" in line and "[arg-type]" in line for line in errors), done.stdout

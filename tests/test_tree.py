@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
+from structlit import TaskModule
 from structlit.data.transfer import to_device
 from structlit.tree import fingerprint, leaves, map_tensors, sample_count
+from tests.support.tasks import engine
 
 Pair = namedtuple("Pair", "a b")
 META = torch.device("meta")
@@ -71,6 +73,19 @@ def test_reported_namedtuple_and_dataclass_mapping():
     assert type(moved) is Pair and moved.a.is_meta and moved.b.is_meta
     doubled = map_tensors(Both(None, torch.ones(2)), lambda tensor: tensor * 2)
     assert type(doubled) is Both and doubled.first is None and doubled.second.tolist() == [2, 2]
+
+
+def test_reported_batch_types_reach_the_step():
+    class Looking(TaskModule):
+        def predict_step(self, batch):
+            return type(batch).__name__, [getattr(leaf, "dtype", None) for leaf in leaves(batch)]
+
+    batches = [Pair(torch.ones(1), torch.ones(1)), Both(None, torch.ones(2))]
+    assert engine(precision="64-true").predict(Looking(), batches) == [
+        ("Pair", [torch.float64] * 2),
+        ("Both", [None, torch.float64]),
+    ]
+    assert to_device(batches[1], META).second.is_meta and to_device(batches[1], META).first is None
 
 
 def test_packed_sequences_deques_and_objects_with_a_to_method():

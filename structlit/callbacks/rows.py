@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from structlit.errors import ConfigurationError
+from structlit.loggers.values import looks_like_a_formula
 
 Row = dict[str, Any]
 _UNNAMED = "prediction"
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def to_rows(output: Any) -> list[Row]:
@@ -143,8 +143,7 @@ class CSV(JSONLines):
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        # A spreadsheet would run it. The apostrophe is how those programs mark text.
-        return f"'{value}" if value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS) else value
+        return f"'{value}" if looks_like_a_formula(value) else value
     return _json(value) if isinstance(value, list | dict) else value
 
 

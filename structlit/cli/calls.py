@@ -16,13 +16,13 @@ from structlit.cli.config import Config
 from structlit.cli.plan import Plan, make_plan
 from structlit.cli.reading import dump
 from structlit.cli.resolve import build
-from structlit.cli.runs import printable
 from structlit.cli.words import CLASS_PATH
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
 from structlit.rng import seed_everything
 from structlit.run.folder import Survey, new_run_dir, survey
 from structlit.run.hooks import defines, require_step
+from structlit.run.text import printable
 from structlit.storage import Location, retrying
 
 

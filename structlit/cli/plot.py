@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from structlit.cli.runs import PATIENCE, printable, read_curves
+from structlit.cli.runs import PATIENCE, read_curves
 from structlit.errors import ConfigurationError, suggest, warn
+from structlit.run.text import printable
 from structlit.storage import Location, retrying
 
 Curves = dict[str, list[tuple[int, float]]]

@@ -92,11 +92,6 @@ def read_curves(run: Location) -> dict[str, list[tuple[int, float]]]:
     return curves
 
 
-def printable(text: object) -> str:
-    """Text from a file, without the characters that a terminal would act on."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
-
-
 def in_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95:

@@ -8,17 +8,12 @@ from typing import Any
 from structlit._version import __version__
 from structlit.cli.reading import dump
 from structlit.errors import ConfigurationError
-from structlit.storage import Location, redact, retrying
+from structlit.storage import Location, names_a_secret, redact, retrying
 
 STORED_CONFIG = "resolved-config.yaml"
 """Not config.yaml, which may be the user's own file."""
 FORMAT_VERSION = 1
 WITHHELD = "<withheld>"
-_SECRET = re.compile(
-    r"(^|_)(password|passwd|secret|credentials?|(api|access|secret|private|account)_?key"
-    r"|(api|access|auth|bearer|hf|sas|session)_?token|connection_string|authorization)$|^token$",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -75,9 +70,9 @@ def relocate(sections: dict[str, Any], origin: Origin | None, folder: Location) 
 
 
 def without_secrets(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict) and not _SECRET.search(key):
+    if isinstance(value, dict) and not names_a_secret(key):
         return {name: without_secrets(item, str(name)) for name, item in value.items() if name != "storage_options"}
-    if value and isinstance(value, str | dict | list) and _SECRET.search(key):
+    if value and isinstance(value, str | dict | list) and names_a_secret(key):
         return WITHHELD
     if isinstance(value, list):
         return [without_secrets(item) for item in value]

@@ -7,8 +7,9 @@ from datetime import timedelta
 from typing import Any
 
 from structlit.checkpoint.manifest import Manifest, json_number
-from structlit.cli.runs import PATIENCE, Source, in_bytes, open_source, printable, read_curves
+from structlit.cli.runs import PATIENCE, Source, in_bytes, open_source, read_curves
 from structlit.run.report import is_live, read_report
+from structlit.run.text import printable
 from structlit.storage import Location, retrying
 
 

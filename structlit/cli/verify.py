@@ -5,8 +5,9 @@ from typing import Any
 
 from structlit.checkpoint.folder import read_file
 from structlit.checkpoint.manifest import MANIFEST, Manifest
-from structlit.cli.runs import PATIENCE, in_bytes, open_source, printable
+from structlit.cli.runs import PATIENCE, in_bytes, open_source
 from structlit.errors import DamagedCheckpointError
+from structlit.run.text import printable
 from structlit.storage import Location, retrying
 
 

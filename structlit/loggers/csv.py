@@ -7,6 +7,7 @@ from typing import Any
 
 from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.jsonl import FileLogger
+from structlit.loggers.values import looks_like_a_formula
 from structlit.storage import Appender, read_appended, retrying
 
 
@@ -51,7 +52,7 @@ class CSVLogger(FileLogger):
 
 def _as_heading(name: str) -> str:
     """A spreadsheet would run a cell that starts like a formula; after an apostrophe it is text."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@", "'")) or name.startswith(("\t", "\r")) else name
+    return f"'{name}" if looks_like_a_formula(name) or name.lstrip().startswith("'") else name
 
 
 def _as_text(rows: Iterable[Iterable[Any]]) -> str:

@@ -4,19 +4,19 @@ import dataclasses
 import math
 import numbers
 import os
-import re
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
 from structlit.errors import ConfigurationError
-from structlit.storage import redact
+from structlit.storage import names_a_secret, redact
 
-_SECRET = re.compile(
-    r"(.*_)?(password|passwd|secret|credentials?|(api|access|secret|account)_?key|(api|access|auth|hf|hub)_token)|token",
-    re.IGNORECASE,
-)
 _LONGEST_TEXT = 500
+
+
+def looks_like_a_formula(text: str) -> bool:
+    """Whether a spreadsheet would run this cell. After an apostrophe it is text."""
+    return text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
 
 
 def plain(value: Any, depth: int = 8) -> Any:
@@ -45,7 +45,7 @@ def plain(value: Any, depth: int = 8) -> Any:
 def _is_secret(name: Any, value: Any) -> bool:
     if name == "storage_options":
         return value is not None
-    return isinstance(value, str) and bool(_SECRET.fullmatch(str(name)))
+    return isinstance(value, str) and names_a_secret(str(name))
 
 
 def flattened(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -33,18 +33,12 @@ def wind_down(run: Run, trained: bool) -> None:
     run.recovery.state = BROKEN
     timings = run.timings
     timings.train = time.perf_counter() - (run.loop_started or 0.0) - timings.evaluation - timings.checkpoints
-    if run.votes.signal:
+    if run.votes.signal or not _evaluate_last(run):
         run.checkpoints.save_if_due(EMERGENCY)
         run.checkpoints.finish()
         saved = run.checkpoint_callback and run.checkpoint_callback.last_model_path
         run.display.note(f"Stopped by a signal at step {progress.step}." + (f" Saved {saved}." if saved else ""))
         return
-    publish.sync_step(run)
-    run.closing = True
-    if run.val_feeds and progress.step > 0:
-        validate(run, interruptible=False)
-    if run.evaluate_extra and progress.step > 0:
-        run.evaluate_extra("end")
     if progress.epoch_steps:
         # For the monitors only. The checkpoint keeps the epoch open, so that a longer run can go on from it.
         publish.sync_summary(run, run.train_meters)
@@ -57,6 +51,15 @@ def wind_down(run: Run, trained: bool) -> None:
         # A finished run that is started again has nothing for the hooks to sum up.
         summarise_epoch(run, hooks=trained)
     run.votes.hold()
+
+
+def _evaluate_last(run: Run) -> bool:
+    """Returns False if a signal cut it short. That is likely when `max_time` is just under the job's allocation."""
+    publish.sync_step(run)
+    run.closing = True
+    if run.progress.step == 0:
+        return True
+    return (not run.val_feeds or validate(run)) and (not run.evaluate_extra or run.evaluate_extra("end"))
 
 
 def _check_weights(run: Run) -> None:

@@ -9,8 +9,8 @@ from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
 from structlit.loops.evaluate import Evaluation, Feeds, evaluate
 from structlit.loops.session import feed_context
+from structlit.loops.validation import pause_training
 from structlit.metrics.board import Board
-from structlit.run import publish
 from structlit.run.hooks import Hooks, require_step
 from structlit.run.run import Run
 from structlit.run.traces import Traces
@@ -88,13 +88,9 @@ class Extras:
 
     def _evaluate(self, evaluator: Evaluator, moment: str) -> bool:
         run = self._run
-        # The finite check, so that a divergence is not reported as a bad score.
-        publish.sync_step(run)
-        traces = Traces(run.module)
-        traces.note()
-        run.recovery.mark(before_step=False)
+        traces = pause_training(run)
         try:
-            metrics = evaluate(run, replace(self._evaluations[evaluator], interruptible=moment != "end"))
+            metrics = evaluate(run, replace(self._evaluations[evaluator], interruptible=True))
         finally:
             # Its context may have recalibrated BatchNorm, and its hooks fed a metric such as "best so far".
             traces.undo()

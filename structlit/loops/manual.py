@@ -1,7 +1,7 @@
 """Manual optimization: `training_step` calls `manual_backward` and the optimizers itself."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from structlit.checkpoint.shards import split_like
 from structlit.errors import ConfigurationError, warn
+from structlit.loops.output import one_number
 from structlit.loops.step import Gradients, record
-from structlit.optim.unit import Unit, local
+from structlit.optim.unit import Unit, local, multiply_gradients
 from structlit.run.hooks import call
 from structlit.run.recovery import BROKEN
 from structlit.run.run import Run
@@ -98,11 +100,11 @@ class Manual:
             return
         # The scale is a power of two, so nothing is rounded.
         scale, parameters = self._scale(), self._parameters().values()
-        _multiply(parameters, scale)
+        multiply_gradients(parameters, scale)
         try:
             yield
         finally:
-            _multiply(parameters, scale.reciprocal())
+            multiply_gradients(parameters, scale.reciprocal())
 
     def _scale(self) -> torch.Tensor:
         """On the device, where the host need not wait for it."""
@@ -227,24 +229,13 @@ class Manual:
 
 def _like(parameter: Any, gradient: torch.Tensor) -> torch.Tensor:
     """A checkpoint's gradient, placed and sharded as its parameter is."""
-    if local(parameter) is not parameter and local(gradient) is gradient:
-        from torch.distributed.tensor import distribute_tensor
-
-        return distribute_tensor(gradient.to(parameter.dtype), parameter.device_mesh, parameter.placements)
-    return gradient.to(parameter.device, parameter.dtype, copy=True)
+    return split_like(gradient, parameter).to(parameter.device, parameter.dtype, copy=True)
 
 
 def _one_number(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise ConfigurationError(f"manual_backward got a {type(loss).__name__}. Pass the loss tensor.")
-    if loss.numel() != 1:
-        raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to one number, with .mean().")
-    return loss.reshape(()) if loss.ndim else loss
-
-
-def _multiply(parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
-    if gradients := [local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
-        torch._foreach_mul_(gradients, factor)
+    return one_number(loss)
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

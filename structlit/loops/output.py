@@ -27,15 +27,19 @@ def read_loss(output: Any, samples: int) -> tuple[torch.Tensor | None, Weight]:
                 f'training_step returned a {type(loss).__name__}. Return a loss tensor, a dict with "loss", or None.'
             )
     if loss.ndim:
-        if loss.numel() != 1:
-            raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to one number, with .mean().")
-        loss = loss.reshape(())
+        loss = one_number(loss)
     if not loss.requires_grad and samples:
         raise ConfigurationError(
             "The loss has no gradient: it was detached, made under no_grad, or uses only frozen parameters. "
             "Return the loss as computed, or None to skip the batch."
         )
     return loss, weight
+
+
+def one_number(loss: torch.Tensor) -> torch.Tensor:
+    if loss.numel() != 1:
+        raise ConfigurationError(f"The loss has shape {tuple(loss.shape)}. Reduce it to one number, with .mean().")
+    return loss.reshape(()) if loss.ndim else loss
 
 
 def read_weight(output: Any, samples: int) -> Any:

@@ -19,15 +19,21 @@ def validation_due(run: Run, epoch_end: bool = False) -> bool:
     return progress.epoch_steps % max(int((run.steps_per_epoch or 0) * interval), 1) == 0
 
 
-def validate(run: Run, interruptible: bool = True) -> bool:
-    """Validate, unless that has been done at this step. Returns False if a signal cut it short."""
-    if run.progress.validated_step == run.progress.step:
-        return True
+def pause_training(run: Run) -> Traces:
+    """Before an evaluation inside `fit`. The result undoes what that does to buffers and metric objects."""
     # The finite check, so that a divergence is not reported as a bad score.
     publish.sync_step(run)
     traces = Traces(run.module)
     traces.note()
     run.recovery.mark(before_step=False)
+    return traces
+
+
+def validate(run: Run, interruptible: bool = True) -> bool:
+    """Validate, unless that has been done at this step. Returns False if a signal cut it short."""
+    if run.progress.validated_step == run.progress.step:
+        return True
+    traces = pause_training(run)
     if evaluate(run, Evaluation("validation", run.val_feeds, run.hooks, interruptible=interruptible)) is None:
         traces.undo()
         return False

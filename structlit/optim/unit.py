@@ -1,5 +1,6 @@
 """One optimizer, with what the Engine does around its step."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -38,9 +39,7 @@ class Unit:
                 parameter.grad = None
 
     def multiply_gradients(self, factor: float | torch.Tensor) -> None:
-        gradients = [local(gradient) for gradient in self.gradients()]
-        if gradients:
-            torch._foreach_mul_(gradients, factor)
+        multiply_gradients(self.parameters(), factor)
 
     def unscale(self) -> None:
         if self._scaler is not None and not self._unscaled:
@@ -96,6 +95,11 @@ class Unit:
         if any(gradient.is_sparse for gradient in self.gradients()):
             self._sgd = False
             fusing.set_fused(self.optimizer, False)
+
+
+def multiply_gradients(parameters: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:
+    if gradients := [local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
+        torch._foreach_mul_(gradients, factor)
 
 
 def local(tensor: Any) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Keeping `report.json` up to date, on rank 0."""
 
-import os
 import platform
 import threading
 import time
@@ -15,6 +14,7 @@ from structlit._version import __version__
 from structlit.checkpoint.manifest import json_number
 from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
 from structlit.launch.faults import is_echo
+from structlit.launch.placement import own_cpus
 from structlit.loggers.values import plain
 from structlit.run import report
 from structlit.run.folder import RunFolder, now
@@ -215,7 +215,7 @@ def strategy_name(run: "Run") -> str:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(own_cpus())
 
 
 def device_name(device: torch.device) -> str:

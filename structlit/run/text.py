@@ -28,9 +28,9 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("batch", "process")) else "s")
 
 
-def printable(text: str) -> str:
+def printable(text: object) -> str:
     """A user's name for something, without the control characters that would break a line or steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> str:

@@ -13,9 +13,19 @@ from structlit.errors import ConfigurationError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _EXTRAS |= {"http": "http", "https": "http"}
+_SECRET_NAME = re.compile(
+    r"(^|_)(password|passwd|secret|credentials?|(api|access|secret|private|account)_?key"
+    r"|(api|access|auth|bearer|hf|hub|sas|session)_?token|connection_string|authorization)$|^token$",
+    re.IGNORECASE,
+)
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_string|cookie|sig", re.IGNORECASE)
 # A password may hold slashes, as an AWS secret does. Over HTTP a lone user name is a token; elsewhere it is no secret.
 _LOGIN = re.compile(r"(?<=://)[^/\s:@]*:(?!\d+/)(\S*)@|(?:(?<=http://)|(?<=https://))([^/\s:@]+)@")
+
+
+def names_a_secret(name: str) -> bool:
+    """Whether a hyperparameter or config key is one for a credential. `pad_token` and `sort_key` are not."""
+    return bool(_SECRET_NAME.search(name))
 
 
 def redact(text: str) -> str:

@@ -85,6 +85,7 @@ def test_reported_a_checkpoint_from_inside_validation_holds_both():
 
     engine(max_epochs=2, callbacks=[Save(), EMA(0.5)]).fit(Climber(), ONE_BATCH, ONE_BATCH)
     assert stored("inside") == ({"weight": 2}, {"weight": 1.25})
+    assert engine().validate(Climber(), ONE_BATCH, ckpt_path="inside") == {"weight": 1.25}
     module, ema = Climber(), EMA(0.5)
     result = engine(max_epochs=3, callbacks=ema).fit(module, ONE_BATCH, ONE_BATCH, ckpt_path="inside")
     assert result.metrics["weight"] == 2.125

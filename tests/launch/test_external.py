@@ -41,6 +41,15 @@ def fit_and_test():
     return weights(module), trainer.test(module, loader(11, 4))["test_loss"], seen, result.run_dir
 
 
+def test_reported_ranks_that_each_name_a_folder_adopt_rank_0s():
+    def fit():
+        return os.getpid(), engine(run_dir=f"runs/{os.getpid()}").fit(Classifier(), loader(16, 4)).run_dir
+
+    results = on_ranks(4, fit)
+    assert os.listdir("runs") == [str(results[0][0])]
+    assert {run_dir for _, run_dir in results} == {os.path.abspath(f"runs/{results[0][0]}")}
+
+
 def slurm(rank, port):
     names = ("PROCID", "NTASKS", "LOCALID", "NODEID", "STEP_ID", "STEP_TASKS_PER_NODE", "STEP_NODELIST")
     values = (rank, 4, rank % 2, rank // 2, 0, "2(x2)", "127.0.0.[1-2]")

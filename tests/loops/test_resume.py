@@ -336,3 +336,19 @@ def test_a_run_that_finished_inside_an_epoch_does_not_end_that_epoch_again():
 
     for _ in range(2):
         assert engine(run_dir="run", max_steps=3).fit(Summing(), DataLoader(range(8)), ckpt_path="auto").steps == 3
+
+
+def test_a_signal_in_the_last_validation_saves_at_once_and_the_resume_validates():
+    class Signalled(Validating):
+        def validation_step(self, batch, batch_idx):
+            assert batch_idx == 0
+            signal.raise_signal(signal.SIGTERM)
+
+    def run(module):
+        trainer = engine(run_dir="run", max_steps=3, num_sanity_val_steps=0)
+        return trainer.fit(module, DataLoader(range(8)), DataLoader(range(4)), ckpt_path="auto")
+
+    with pytest.raises(SystemExit, match="143"):
+        run(Signalled())
+    module = Validating()
+    assert (run(module).metrics["sum"], module.seen) == (6, [])

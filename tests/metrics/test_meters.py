@@ -1,6 +1,7 @@
 import gc
 import math
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -261,3 +262,20 @@ def test_running_values_of_metric_objects_do_not_depend_on_the_ranks():
     for row, seen in zip(rows("run"), (16, 32, 35), strict=True):
         assert row["f1"] == pytest.approx(f1_score(y[:seen], x[:seen, :3].argmax(1), average="macro"), abs=1e-6)
         assert row["pearson"] == pytest.approx(np.corrcoef(x[:seen, 0], x[:seen, 1])[0, 1], abs=1e-5)
+
+
+def test_reported_logging_keeps_no_graph():
+    nodes = []
+
+    class Marker:
+        pass
+
+    class Marking(Classifier):
+        def training_step(self, batch, batch_idx):
+            assert sum(node() is not None for node in nodes) <= 1
+            loss = super().training_step(batch, batch_idx)
+            loss.grad_fn.metadata["marker"] = marker = Marker()
+            nodes.append(weakref.ref(marker))
+            return loss
+
+    assert engine(log_every_n_steps=1000).fit(Marking(), loader(400, 4)).steps == 100
