@@ -13,6 +13,9 @@ STOP_SIGNALS = tuple(int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM"
 class StopSignals:
     """Notes the first signal for the loop to act on. A second Ctrl-C exits at once."""
 
+    supervised = False
+    """Set in a worker. A signal to the whole job reaches it twice, so only its supervisor can count Ctrl-Cs."""
+
     def __init__(self, on_signal: Callable[[int], None] | None = None) -> None:
         self.received = 0
         self._on_signal = on_signal
@@ -37,7 +40,7 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
             return
-        if number == signal.SIGINT and self.received:
+        if number == signal.SIGINT and self.received and not self.supervised:
             raise SystemExit(128 + number)
         self.received = self.received or number
         if self._on_signal is not None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from structlit.launch import group, numerics, payload, relay
 from structlit.launch.handback import Ledger
 from structlit.launch.launchers import Launch
-from structlit.launch.signals import STOP_SIGNALS
+from structlit.launch.signals import STOP_SIGNALS, StopSignals
 from structlit.launch.store import START_UP, connect, is_loopback, patience
 from structlit.launch.watchdog import RankWatchdog
 
@@ -36,6 +36,7 @@ def main(order: dict[str, Any]) -> None:
             store.set("begun", "")
             world.notes = dist.PrefixStore(order["call"], root) if job.settings.max_restarts else None
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            StopSignals.supervised = True
             result = job.execute(world, hand_back=True)
             for number in STOP_SIGNALS:
                 # The work is done, and only its result is left to lose.

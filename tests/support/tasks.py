@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from structlit import Callback, Engine, TaskModule
+from structlit.checkpoint.shards import whole
 
 
 def engine(**options):
@@ -93,7 +94,7 @@ class KillAt(Callback):
 
 
 def weights(module):
-    return {name: tensor.detach().cpu().clone() for name, tensor in module.state_dict().items()}
+    return {name: whole(tensor).detach().cpu().clone() for name, tensor in module.state_dict().items()}
 
 
 def assert_same(actual, expected, tolerance=0.0):
