@@ -30,6 +30,8 @@ class Kept:
     score: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights_only: bool = False
+    pinned: bool = False
+    """Whether it was scored by a monitor that the run no longer has. Nothing outranks it, so it is never deleted."""
 
 
 class ModelCheckpoint(Callback):
@@ -120,16 +122,22 @@ class ModelCheckpoint(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         kept, retired = ([asdict(each) for each in entries] for entries in (self._kept, self._retired))
-        return {"monitor": self.monitor, "kept": kept, "retired": retired}
+        return {"monitor": self.monitor, "mode": self.mode, "kept": kept, "retired": retired}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._kept, self._retired = ([Kept(**each) for each in state_dict.get(key, ())] for key in ("kept", "retired"))
         monitor = state_dict.get("monitor")
         if self._guesses:
             self.monitor = monitor if monitor in self._guesses else None
-        if monitor != self.monitor:
+        if not self._ranks_like(state_dict):
             for kept in self._kept + self._retired:
                 kept.score, kept.metrics = None, {}
+
+    def _ranks_like(self, state_dict: dict[str, Any]) -> bool:
+        """Whether the scores in that state are by this one's monitor and mode."""
+        monitor = state_dict.get("monitor")
+        names = (None, *self._guesses) if self._guesses else (self.monitor,)
+        return monitor in names and (monitor is None or state_dict.get("mode", self.mode) == self.mode)
 
     def _add(self, new: Kept) -> None:
         keep = self._select([*self._kept, new])[0]

@@ -1,6 +1,7 @@
 """Checkpoint folders in storage: writing, verifying, listing and deleting them."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,8 +20,10 @@ class _Hashing:
     """Stands in for a file. It keeps the first error, which torch.save would report as one of its own."""
 
     _CHUNK = 8 * 2**20
+    _SYNC_EVERY = 256 * 2**20
 
-    def __init__(self, file: IO[bytes], on_chunk: Callable[[], None]) -> None:
+    def __init__(self, file: IO[bytes], on_chunk: Callable[[bool], None], is_local: bool) -> None:
+        self._is_local, self._unsynced, self._taken = is_local, 0, 0
         self._file, self._on_chunk, self.digest, self.size = file, on_chunk, hashlib.sha256(), 0
         self.error: BaseException | None = None
 
@@ -32,12 +35,26 @@ class _Hashing:
             self.digest.update(chunk)
             try:
                 self._file.write(chunk)
-                self._on_chunk()
+                self._sync(len(chunk))
+                self._on_chunk(self._advanced(self.size + start + len(chunk)))
             except Exception as error:
                 self.error = error
                 break
         self.size += len(view)
         return len(view)
+
+    def _sync(self, added: int) -> None:
+        # One sync of many gigabytes at the end would look like a filesystem that hangs.
+        self._unsynced += added
+        if self._is_local and self._unsynced >= self._SYNC_EVERY:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._unsynced = 0
+
+    def _advanced(self, written: int) -> bool:
+        """Whether storage has taken more. A buffered file of fsspec's counts what it has uploaded as `offset`."""
+        before, self._taken = self._taken, getattr(self._file, "offset", written - written % self._CHUNK) or 0
+        return self._taken > before
 
     def flush(self) -> None:
         pass
@@ -47,9 +64,12 @@ def begin(folder: Location, run_id: str) -> None:
     (folder / UNFINISHED).write(run_id.encode())
 
 
-def write_file(file: Location, save: Callable[[Any], object], on_chunk: Callable[[], None] = lambda: None) -> Receipt:
+def write_file(
+    file: Location, save: Callable[[Any], object], on_chunk: Callable[[bool], None] = lambda _: None
+) -> Receipt:
+    """`on_chunk` is told whether storage itself, and not just a buffer, has taken more."""
     with file.writing() as raw:
-        hashing = _Hashing(raw, on_chunk)
+        hashing = _Hashing(raw, on_chunk, file.is_local)
         save(hashing)
         if hashing.error is not None:
             raise hashing.error

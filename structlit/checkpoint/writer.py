@@ -17,6 +17,9 @@ from structlit.distributed import World
 from structlit.errors import NonFiniteError, StorageError, StructlitError, warn
 from structlit.storage import Location, retrying
 
+_LEAST_SILENCE = 15.0
+"""Seconds that a filesystem may take over one call, however short the timeout."""
+
 
 @dataclass
 class Job:
@@ -31,6 +34,7 @@ class Job:
     key: str = ""
     """Where in the job's store they meet."""
     before_commit: Callable[[], None] = lambda: None
+    after_commit: Callable[[], None] = lambda: None
     retire: list[Location] = field(default_factory=list)
     """Checkpoints to delete once this one is committed."""
 
@@ -49,10 +53,12 @@ class Write:
         """Whether it has failed, here or on a rank that told this one."""
         self.committed: list[Location] = []
         self.failing = False
-        """Whether the newest attempt at storage has failed."""
+        """Whether storage has taken nothing since an attempt failed."""
         self.waiting_since: float | None = None
         """Since when rank 0 has been waiting for the other ranks' checksums."""
-        self.started = self._moved = time.monotonic()
+        self.started = self._moved = self._heard = time.monotonic()
+        self._at: Location | None = None
+        """What the attempt in progress is working on."""
         self._given_up = False
         self._thread = threading.Thread(target=self._run, name="structlit-checkpoint", daemon=True)
         self._thread.start()
@@ -65,8 +71,21 @@ class Write:
     @property
     def stalled(self) -> float:
         """Seconds for which storage has taken nothing. A backend retries for a while before it reports anything."""
-        remote = not all(folder.is_local for folder, _ in self.job.targets)
-        return time.monotonic() - self._moved if self.failing or (remote and self.waiting_since is None) else 0.0
+        return time.monotonic() - self._moved if self.failing or self._at is not None else 0.0
+
+    def fail_if_stuck(self) -> None:
+        """A call to a mounted filesystem may never return. Remote backends have timeouts of their own."""
+        where, heard, patience = self._at, self._heard, self._patience
+        if where is None or not where.is_local or patience is None or self.failed:
+            return
+        silence = time.monotonic() - heard
+        # The last look is for a process that was suspended as a whole.
+        if silence > max(patience, _LEAST_SILENCE) and not self.join(1.0) and self._heard == heard:
+            self.give_up()
+            self.error = StorageError(
+                f"Could not write {where}: its filesystem has not answered for {silence:.0f} s (timeout={patience:g})"
+            )
+            self.failed = True
 
     def give_up(self) -> None:
         """It commits nothing that it has not wholly written by now, so the snapshot's buffers may be reused."""
@@ -86,11 +105,15 @@ class Write:
             if self._world.rank > 0:
                 self._world.store.set(f"{job.key}/failed", "")
         else:
+            self._record()
             self._prune()
 
-    def _go_on(self) -> None:
+    def _go_on(self, advanced: bool = False) -> None:
         if self._given_up:
             raise _Dropped
+        self._heard = time.monotonic()
+        if advanced:
+            self.failing = False
         # A remote file takes chunks into its buffer even while storage is down.
         if not self.failing:
             self._moved = time.monotonic()
@@ -98,14 +121,18 @@ class Write:
     def _try(self, action: Callable[[], Any], verb: str, where: Location) -> Any:
         def attempt() -> Any:
             self._go_on()
-            return action()
+            self._at = where
+            try:
+                return action()
+            finally:
+                self._at = None
 
         def on_failure(_: Exception) -> None:
             self.failing = True
             self._go_on()
 
         result = retrying(attempt, verb, where, self._patience, on_failure)
-        self.failing = False
+        self._moved, self.failing = time.monotonic(), False
         return result
 
     def _write(self, folder: Location, weights_only: bool, key: str) -> None:
@@ -139,6 +166,15 @@ class Write:
         receipts: dict[str, Any] = json.loads(store.get(key))
         store.delete_key(key)
         return receipts
+
+    def _record(self) -> None:
+        try:
+            if self._world.rank == 0:
+                self._try(self.job.after_commit, "record", self.committed[0])
+        except _Dropped:
+            return
+        except StorageError as error:
+            warn(f"{error}. The checkpoint itself is whole, and training goes on.")
 
     def _prune(self) -> None:
         try:

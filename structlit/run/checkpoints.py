@@ -65,17 +65,55 @@ class Checkpoints:
         assert run.folder is not None
         run_id = run.folder.run_id
         there = {(folder, manifest.sequence) for folder, manifest in listing.committed if manifest.run_id == run_id}
-        for key, policy in state.keyed(run.callbacks).items():
-            if isinstance(policy, ModelCheckpoint):
-                policy.load_state_dict((resumed or {}).get("callbacks", {}).get(key, {}))
-                policy._reconcile(lambda kept: (_folder(policy, kept), kept.sequence) in there)  # noqa: B023
-                self._due_at[policy] = time.perf_counter() + policy._seconds
+        unclaimed = self._take_up((resumed or {}).get("callbacks", {}))
+        for policy in self.policies:
+            policy._reconcile(lambda kept: (_folder(policy, kept), kept.sequence) in there)  # noqa: B023
+            self._due_at[policy] = time.perf_counter() + policy._seconds
+        for stored in unclaimed if self.policies else ():
+            self._pin(stored, there)
         self.next_time = min(self._due_at.values(), default=math.inf)
         # A damaged manifest hides its number, and the next checkpoint must not be taken for that one.
         self.writer.sequence = max((m.sequence for _, m in listing.committed), default=0) + len(listing.damaged)
-        retired = {_folder(policy, kept) for policy in self.policies for kept in policy._retired} - self._held()
+        retired = {_folder(policy, kept) for policy in self.policies for kept in policy._retired}
+        retired -= self._held() | self._pinned()
         tidy = partial(self._tidy, run_id, [*listing.unfinished, *retired])
         self._taken, self._crowded = run.world.from_rank_zero(tidy, "checkpoint folders")
+
+    def _take_up(self, callbacks: dict[str, Any]) -> list[dict[str, Any]]:
+        """Give each policy the stored state with its monitor and mode, under whatever key. Returns the others."""
+        mine = {key: c for key, c in state.keyed(self._run.callbacks).items() if isinstance(c, ModelCheckpoint)}
+        left = {key: s for key, s in callbacks.items() if key in mine or key.startswith("ModelCheckpoint")}
+        for key, stored in left.items():
+            if "mode" not in stored and key.startswith(("ModelCheckpoint[min ", "ModelCheckpoint[max ")):
+                left[key] = stored | {"mode": key.partition("[")[2][:3]}
+        unmatched = {}
+        for key, policy in mine.items():
+            fits = [(s.get("monitor") is None, k != key, k) for k, s in left.items() if policy._ranks_like(s)]
+            if fits:
+                policy.load_state_dict(left.pop(min(fits)[2]))
+            else:
+                unmatched[key] = policy
+        for key, policy in unmatched.items():
+            policy.load_state_dict(left.get(key, {}))
+        return list(left.values())
+
+    def _pin(self, stored: dict[str, Any], there: set[tuple[Location, int]]) -> None:
+        """Keep for good what a monitor that is gone has scored, also where a present policy shares the folder."""
+        scored = {(each["name"], each["sequence"]) for each in stored.get("kept", ()) if each["score"] is not None}
+        for policy in self.policies:
+            for kept in policy._kept + policy._retired:
+                kept.pinned |= (kept.name, kept.sequence) in scored
+        paths = sorted(str(folder) for folder, sequence in there if (folder.name, sequence) in scored)
+        if paths and self._run.world.rank == 0:
+            monitor, mode = stored.get("monitor"), stored.get("mode", "min")
+            warn(
+                f"The run ranked its checkpoints by {monitor}, but no ModelCheckpoint now has monitor={monitor!r} "
+                f"and mode={mode!r}. Those with a score no longer count as the best, and will never be pruned: "
+                f"{', '.join(paths)}."
+            )
+
+    def _pinned(self) -> set[Location]:
+        return {_folder(p, kept) for p in self.policies for kept in p._kept + p._retired if kept.pinned}
 
     def _tidy(self, run_id: str, stale: list[Location]) -> tuple[set[Location], list[Location]]:
         """Returns the names that are taken, and the dirpaths in which another run may take more."""
@@ -172,7 +210,7 @@ class Checkpoints:
     def _keep(self, wishes: dict[ModelCheckpoint, Kept], whole: bool) -> None:
         self._taken.difference_update(self._retiring)
         self.writer.sequence += 1
-        before = self._held()
+        before = self._held() - self._pinned()
         targets: dict[Location, bool] = {}
         for policy in self.policies:
             policy._retired = []
@@ -186,7 +224,7 @@ class Checkpoints:
             kept.name, kept.sequence, kept.weights_only = target.name, self.writer.sequence, targets[target]
             policy._add(kept)
         self._retiring = sorted(before - self._held(), key=str)
-        self.writer.submit(list(targets.items()), self._retiring)
+        self.writer.submit(list(targets.items()), self._retiring, resumable=True)
 
     def _forget(self, lost: list[Location]) -> None:
         """These were never committed, so no path may name them."""

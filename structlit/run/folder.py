@@ -22,6 +22,7 @@ RUN_FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
 _IN_USE = ".in-use-by-"
+_SAVED_IN = "checkpoints_in"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Survey:
     run_id: str | None
     checkpoints: Listing
     has_metrics: bool
+    lost_from: str | None = None
+    """Where the run has committed a checkpoint, if none of them is to be found now."""
 
     @property
     def holds_a_run(self) -> bool:
@@ -92,7 +95,8 @@ def survey(location: Location, checkpoint_folders: list[Location]) -> Survey:
         listing.damaged = [entry for entry in listing.damaged if run_id or entry[0].parent == home]
         listing.unfinished = [f for f in listing.unfinished if f.parent == home or marked_by(f) in (run_id, "")]
         metrics = location / METRICS
-        return Survey(run_id, listing, metrics.exists() and bool(metrics.size() or read_appended(metrics)))
+        has_metrics = metrics.exists() and bool(metrics.size() or read_appended(metrics))
+        return Survey(run_id, listing, has_metrics, None if listing.committed else (record or {}).get(_SAVED_IN))
 
     try:
         return first_contact(look, "read run_dir", location)
@@ -125,8 +129,17 @@ def claim(location: Location, run_id: str | None, seed: int) -> RunFolder:
     before = (run_id and first_contact(lambda: _read_record(location), "read run_dir", location)) or {}
     started = before.get("started", now())
     record = {"format_version": RUN_FORMAT_VERSION, "run_id": folder.run_id, "seed": seed, "started": started}
+    if _SAVED_IN in before:
+        record[_SAVED_IN] = before[_SAVED_IN]
     _write(location, RUN_FILE, json.dumps(record, indent=1) + "\n", "run_dir")
     return folder
+
+
+def note_commit(location: Location, place: Location) -> None:
+    """Record that the run has a checkpoint in `place`, so that finding none there is not taken for a new run."""
+    record = _read_record(location)
+    if record and record.get(_SAVED_IN) != str(place):
+        (location / RUN_FILE).replace((json.dumps(record | {_SAVED_IN: str(place)}, indent=1) + "\n").encode())
 
 
 def _fix(location: Location) -> str:

@@ -36,20 +36,29 @@ def save_as(run: "Run", url: str | os.PathLike[str], weights_only: bool) -> None
     folder = world.broadcast(locate(url, run.settings), "checkpoint name")
     publish.sync_step(run)
     checkpoints.finish(weights_only)
-    order = world.from_rank_zero(partial(_order, folder, patience), "checkpoint name")
+    order, spares = world.from_rank_zero(partial(_order, folder, patience), "checkpoint name")
     checkpoints.writer.sequence += 1
-    checkpoints.writer.submit([(each, weights_only) for each in order], retire=order[:-1])
+    checkpoints.writer.submit([(each, weights_only) for each in order], retire=spares)
     checkpoints.finish(weights_only)
-    if len(order) > 1 and world.rank == 0:
+    if spares and world.rank == 0:
         retrying(partial(folders.remove_leftovers, folder), "delete from", folder, patience)
 
 
-def _order(folder: Location, patience: float | None) -> list[Location]:
-    """The folders to write. An overwrite goes to a spare one first, so that one of the two is whole at any moment."""
+def _order(folder: Location, patience: float | None) -> tuple[list[Location], list[Location]]:
+    """The folders to write, and those to delete afterwards.
+
+    An overwrite goes to a spare one first, so that one of the two is whole at any moment.
+    """
     names = retrying(folder.names, "list", folder, patience)
     if (names and not {MANIFEST, UNFINISHED} & {*names}) or retrying(folder.is_file, "read", folder, patience):
         raise ConfigurationError(f"{folder} exists and is no checkpoint. A checkpoint needs a folder to itself.")
-    return [folder.parent / f"{folder.name}.spare", folder] if MANIFEST in names else [folder]
+    spare = folder.parent / f"{folder.name}.spare"
+    if UNFINISHED in names:
+        beside = retrying(spare.names, "list", spare, patience)
+        if MANIFEST in beside and UNFINISHED not in beside:
+            # An overwrite was cut short, so the spare may be the only whole one.
+            return [folder], [spare]
+    return ([spare, folder], [spare]) if MANIFEST in names else ([folder], [])
 
 
 def copy_out(
@@ -74,10 +83,10 @@ def copy_out(
     if weights_only:
         files = {name: receipt for name, receipt in manifest.files.items() if name not in (OPTIMIZERS, RANKS)}
         manifest = replace(manifest, files=files, weights_only=True)
-    order = _order(target, patience)
+    order, spares = _order(target, patience)
     for folder in order:
         _copy(source, manifest, folder, patience)
-    for spare in order[:-1]:
+    for spare in spares:
         retrying(partial(folders.remove_leftovers, target), "delete from", target, patience)
         retrying(partial(folders.delete, spare, manifest.run_id), "delete", spare, patience)
 

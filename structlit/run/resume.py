@@ -69,6 +69,12 @@ def _in_run_folder(choice: str, location: Location | None, survey: Survey, fitti
     if not listing.committed:
         if listing.damaged:
             raise all_damaged(location, [why for _, why in listing.damaged])
+        if survey.lost_from is not None:
+            raise CheckpointError(
+                f'ckpt_path="{choice}", but {location} holds no checkpoint, although its run has saved to '
+                f"{survey.lost_from}. Make that folder available and give the same dirpath, or pass a checkpoint's "
+                "URL. To start afresh, use a new run_dir."
+            )
         if choice == "auto" and fitting:
             return Candidates()
         raise CheckpointError(

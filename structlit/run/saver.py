@@ -2,11 +2,13 @@
 
 import os
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from structlit._version import __version__
@@ -17,7 +19,7 @@ from structlit.checkpoint.snapshot import Snapshots
 from structlit.checkpoint.writer import Job, Write
 from structlit.errors import CheckpointError, NonFiniteError, StorageError, StructlitError, warn
 from structlit.run import publish, state
-from structlit.run.folder import now
+from structlit.run.folder import note_commit, now
 from structlit.storage import Location
 from structlit.task.loading import clean_name
 
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 Targets = list[tuple[Location, bool]]
 _TROUBLE = 10.0
-"""Seconds of silence from remote storage that count as an outage."""
+"""Seconds of silence from storage that count as an outage."""
 _AFTER_SIGNAL = 15.0
 """Seconds of outage after which a stop goes to local disk. SLURM and Kubernetes kill 30 s after their signal."""
 
@@ -38,6 +40,7 @@ class Saver:
         """The number of the newest checkpoint."""
         self._snapshots = Snapshots()
         self._write: Write | None = None
+        self._noted = False
         self._targets: Targets = []
         """Those of the job in hand. All ranks know them, whether or not they write."""
 
@@ -45,11 +48,21 @@ class Saver:
     def failed(self) -> bool:
         return self._write is not None and self._write.failed
 
-    def submit(self, targets: Targets, retire: list[Location]) -> None:
-        """Take a snapshot and begin to write it. Every rank must call it, after `settle`."""
+    def submit(self, targets: Targets, retire: list[Location], resumable: bool = False) -> None:
+        """Take a snapshot and begin to write it. Every rank must call it, after `settle`.
+
+        It is `resumable` if its folders are among those in which "auto" looks.
+        """
         publish.write_row(self._run)
         job = self._job(all(weights_only for _, weights_only in targets))
+        if job is not None and resumable and not self._noted:
+            job.after_commit = partial(self._note, targets[0][0].parent)
         self._start(job and replace(job, retire=retire, before_commit=self._run.logs.flush), targets)
+
+    def _note(self, place: Location) -> None:
+        if self._run.folder is not None:
+            note_commit(self._run.folder.location, place)
+        self._noted = True
 
     def _job(self, weights_only: bool) -> Job | None:
         run, world, strategy = self._run, self._run.world, self._run.strategy
@@ -117,6 +130,8 @@ class Saver:
         with run.world.long_task():
             while True:
                 busy = write is not None and not write.join(pause)
+                if write is not None and busy:
+                    write.fail_if_stuck()
                 stalled = write.stalled if write and busy else 0.0
                 failing, signal = bool(write and busy and write.failing), run.votes.signals.received or run.votes.signal
                 mine = [busy, self.failed, stalled, failing, bool(signal)]
@@ -144,11 +159,12 @@ class Saver:
         if not lost:
             return None
         self._on_loss(lost)
-        for folder in lost if self._run.world.rank == 0 else ():
-            # On a full disk, the part that was written holds the very space that is lacking.
-            with suppress(OSError):
-                if folder.is_local and folders.UNFINISHED in folder.names():
-                    folders.delete(folder, self._run.folder.run_id if self._run.folder else "")
+        if self._run.world.rank == 0:
+            # On a thread, because the filesystem may be one that hangs.
+            run_id = self._run.folder.run_id if self._run.folder else ""
+            clearing = threading.Thread(target=_clear, args=(lost, run_id), name="structlit-clear", daemon=True)
+            clearing.start()
+            clearing.join(_TROUBLE / 2)
         errors = sorted((e for _, e in outcomes if e is not None), key=lambda e: not isinstance(e, NonFiniteError))
         return errors[0] if errors else StorageError(f"Could not write {lost[0]} before the run had to stop")
 
@@ -187,7 +203,7 @@ class Saver:
         if isinstance(error, StorageError) and job.writers == 1:
 
             def write(targets: Targets) -> BaseException | None:
-                self._start(replace(job, retire=[], before_commit=lambda: None), targets)
+                self._start(replace(job, retire=[], before_commit=lambda: None, after_commit=lambda: None), targets)
                 return self._wait_alone()
 
             weights_only = all(weights_only for _, weights_only in job.targets)
@@ -199,7 +215,8 @@ class Saver:
         write = self._write
         assert write is not None
         with self._run.world.long_task():
-            while not write.join(0.05):
+            while not write.join(0.05) and not write.failed:
+                write.fail_if_stuck()
                 # The others have as much to write as this rank, so one that takes far longer is dead.
                 since = write.waiting_since
                 if since is not None and time.monotonic() - since > max(5.0, since - write.started):
@@ -213,6 +230,14 @@ class Saver:
             self._write.give_up()
         self._write, self._targets = None, []
         self._snapshots.release()
+
+
+def _clear(lost: list[Location], run_id: str) -> None:
+    """On a full disk, the part that was written holds the very space that is lacking."""
+    for folder in lost:
+        with suppress(OSError):
+            if folder.is_local and folders.UNFINISHED in folder.names():
+                folders.delete(folder, run_id)
 
 
 def _write_somewhere(write: Callable[[Targets], BaseException | None], places: list[Location], weights: bool) -> str:

@@ -1,5 +1,6 @@
 """A file that grows while a run goes on, on storage that cannot append."""
 
+import errno
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from structlit.storage.location import Location
 from structlit.storage.retry import retrying
 
 _UPLOAD_EVERY = 15.0
+_PART_SIZE = 256 * 2**10
 
 
 def read_appended(file: Location) -> bytes:
@@ -39,14 +41,18 @@ def _parts(file: Location) -> Location:
 class Appender:
     """Appends to a local file directly. For a remote one, a thread uploads what is new as `<name>.parts/<offset>`.
 
-    So an update costs the same however long the file is, and `close` joins the parts.
+    The newest part is written again with each update until it is full. So an update costs the same however long
+    the file is, and the number of parts, which `close` joins, goes by the file's size and not by the run's length.
     """
 
     def __init__(self, file: Location, patience: float | None, keep: int | None = None) -> None:
         """Open the file, cut to its first `keep` bytes or, with None, to its last whole line."""
         self._file, self._patience = file, patience
         self._unsent = bytearray()
+        self._newest_part = b""
         self._has_parts = False
+        self._last_warning = float("-inf")
+        self._writing = threading.Lock()
         self._sending = threading.Lock()
         self._closed = threading.Event()
         self.size = self._sent = retrying(lambda: self._open(keep), "open", file, patience)
@@ -73,47 +79,74 @@ class Appender:
             _parts(self._file).remove_folder()
 
     def append(self, text: str) -> None:
+        """What cannot be written now is kept, for a later `append`, `flush` or `close`."""
         data = text.encode(errors="backslashreplace")
-        if self._file.is_local:
-            retrying(lambda: self._write_local(data), "write", self._file, 0)
-            # Not a sum of lengths, because an evaluation in another process may have added lines.
-            self.size = self._local.tell()
-        else:
-            self._unsent += data
-            self.size += len(data)
+        self._unsent += data
+        self.size += len(data)
+        # Not blocking, because a signal handler that prints may have interrupted the holder.
+        if not (data and self._file.is_local and self._writing.acquire(blocking=False)):
+            return
+        try:
+            try:
+                self._write_local()
+                # Not a sum of lengths, because an evaluation in another process may have added lines.
+                self.size = self._local.tell()
+            finally:
+                self._writing.release()
+        except OSError as error:
+            self._warn(f"Could not write {self._file}: {self._file.describe(error)}")
 
-    def _write_local(self, data: bytes) -> None:
-        while data:
-            data = data[self._local.write(data) :]
+    def _write_local(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: self._local.write(self._unsent[:_PART_SIZE])]
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                # A stale handle stays stale.
+                stale, self._local = self._local, open(self._file.url, "ab", buffering=0)  # noqa: SIM115
+                stale.close()
+            raise
+
+    def _catch_up(self) -> None:
+        with self._writing:
+            self._write_local()
+
+    def _warn(self, problem: str) -> None:
+        if time.monotonic() - self._last_warning > 600:
+            self._last_warning = time.monotonic()
+            warn(f"{problem}. The new lines are kept and will be sent later.")
 
     def flush(self) -> None:
         """Make what has been appended durable, in one attempt. Any thread may call it."""
         with self._sending:
             if self._file.is_local:
                 if not self._local.closed:
+                    self._catch_up()
                     os.fsync(self._local.fileno())
             elif data := bytes(self._unsent):
                 self._has_parts = True
-                (_parts(self._file) / f"{self._sent:016d}").replace(data)
+                part = self._newest_part + data
+                (_parts(self._file) / f"{self._sent - len(self._newest_part):016d}").replace(part)
+                self._newest_part = part if len(part) < _PART_SIZE else b""
                 del self._unsent[: len(data)]
                 self._sent += len(data)
 
     def _upload_now_and_then(self) -> None:
-        last_warning = float("-inf")
         while not self._closed.wait(_UPLOAD_EVERY):
             try:
                 retrying(self.flush, "update", self._file, 0)
             except StorageError as error:
-                if time.monotonic() - last_warning > 600:
-                    last_warning = time.monotonic()
-                    warn(f"{error}. The new lines are kept and will be sent later.")
+                self._warn(str(error))
 
     def close(self, wait: bool = True) -> None:
         """Store everything. Without `wait`, an outage is not waited out."""
         self._closed.set()
         if self._file.is_local:
-            with self._sending:
-                self._local.close()
+            try:
+                retrying(self._catch_up, "write", self._file, self._patience if wait else 0)
+            finally:
+                with self._sending:
+                    self._local.close()
             return
 
         def join() -> None:

@@ -24,9 +24,11 @@ def retrying(
 ) -> T:
     """Repeat `action` with back-off for `patience` seconds (None: for ever), unless waiting cannot help.
 
-    `on_failure` hears of each failed attempt, and may return another patience.
+    The clock starts at the first failure, since a healthy attempt may take any time. `on_failure` hears of each
+    failed attempt, and may return another patience.
     """
-    start, pause = time.monotonic(), 0.25
+    start: float | None = None
+    pause = 0.25
     limit = math.inf if patience is None else patience
     while True:
         try:
@@ -34,6 +36,7 @@ def retrying(
         except StructlitError:
             raise
         except Exception as error:
+            start = time.monotonic() if start is None else start
             cause, waited = where.describe(error), time.monotonic() - start
             if on_failure is not None and (other := on_failure(error)) is not None:
                 limit = other

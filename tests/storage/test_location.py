@@ -2,6 +2,7 @@ import errno
 import random
 import sys
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
@@ -111,3 +112,55 @@ def test_a_second_writer_costs_the_first_no_lines(folder):
     Appender(file, 0, training.size).close()
     training._closed.set()
     assert file.read().replace(b"score\n", b"") == b"step 1\nstep 2\nstep 3\n"
+
+
+def test_patience_counts_from_the_first_failure(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("structlit.storage.retry.time", SimpleNamespace(monotonic=lambda: clock[0], sleep=float))
+
+    def upload():
+        clock[0] += 1000
+        if clock[0] == 1000:
+            raise ConnectionError
+        return "done"
+
+    with pytest.warns(StructlitWarning, match="Trying again"):
+        assert retrying(upload, "write", Location.of("memory://x"), 600) == "done"
+
+
+def test_the_number_of_parts_goes_by_size_and_not_by_updates(monkeypatch):
+    monkeypatch.setattr("structlit.storage.appender._PART_SIZE", 500)
+    folder = Location.of(f"memory://{uuid.uuid4().hex}")
+    appender, expected = Appender(folder / "log", 0, 0), b""
+    for line in range(200):
+        appender.append(f"{line:09d}\n")
+        appender.flush()
+        expected += f"{line:09d}\n".encode()
+        assert read_appended(folder / "log") == expected
+    assert [(folder / "log.parts" / name).size() for name in (folder / "log.parts").names()] == [500] * 4
+    appender.close()
+    assert ((folder / "log").read(), folder.names()) == (expected, ["log"])
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.ESTALE])
+def test_a_failed_local_append_loses_nothing(number):
+    file = Location.of("log")
+    appender = Appender(file, 0, 0)
+    real = appender._local
+
+    def write(data):
+        if real.tell() >= 2:
+            raise OSError(number, "no")
+        return real.write(data[:2])
+
+    appender._local = SimpleNamespace(write=write, close=real.close, closed=False)
+    with pytest.warns(StructlitWarning, match="lines are kept"):
+        appender.append("first\n")
+    appender.append("second\n")
+    if number == errno.ENOSPC:
+        with pytest.raises(OSError, match="no"):
+            appender.flush()
+        appender._local = real
+    appender.flush()
+    assert (file.read(), appender.size) == (b"first\nsecond\n", 13)
+    appender.close()
