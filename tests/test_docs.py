@@ -14,6 +14,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.filterwarnings("ignore:Settings differ from the checkpoint's")  # What one sample is there to show.
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_a_pages_samples_run_from_top_to_bottom(page):
     namespace = {"__name__": "sample"}

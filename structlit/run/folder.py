@@ -48,7 +48,8 @@ class Survey:
 
 
 def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+    # Finer than seconds, which could not tell a call that is refused at once from the call before it.
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 def new_run_dir() -> str:

@@ -38,11 +38,7 @@ class RankLog:
                 self._held.append((time.time(), text))
             elif self._file is not None:
                 stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
-                try:
-                    self._file.append("".join(f"{stamp} {line}\n" for line in self._scrub(text).splitlines()))
-                except StorageError as error:
-                    self.close(wait=False)
-                    warn(f"{error}. The run goes on without this log.")
+                self._file.append("".join(f"{stamp} {line}\n" for line in self._scrub(text).splitlines()))
 
     def close(self, wait: bool) -> None:
         with self._lock:
