@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+# Compiling every installed file takes minutes, so Python compiles and keeps those that are imported.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark wheel
 

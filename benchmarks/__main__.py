@@ -21,6 +21,7 @@ TABLES = {
     "mlp": speed.mlp,
     "loader": speed.loader,
     "gpt": speed.gpt,
+    "gpt-closely": speed.gpt_closely,
     "compile": speed.gpt_compiled,
     "evaluation": speed.evaluation,
     "ddp": ranks.ddp_step,

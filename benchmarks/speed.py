@@ -60,6 +60,12 @@ def gpt() -> None:
     compare("0.8M-parameter GPT step", works.gpt_work, 2, 50)
 
 
+def gpt_closely() -> None:
+    """A difference of 1% shows only over many turns, and so between two loops alone."""
+    pair = {name: ALL[name] for name in ("tuned loop", "structlit")}
+    compare("The GPT step, against the tuned loop alone", works.gpt_work, 1, 300, pair, "tuned loop")
+
+
 def gpt_compiled() -> None:
     compare("The GPT step with compile=True", works.gpt_work, 2, 60, compiled(True), "compiled, tuned loop")
 

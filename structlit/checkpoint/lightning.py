@@ -82,7 +82,7 @@ def _reading(file: Location) -> Iterator[None]:
         cause = error.__context__ if isinstance(error.__context__, pickle.UnpicklingError) else error
         raise CheckpointError(
             f"{file} cannot be read as a Lightning checkpoint without running code from it "
-            f"({type(cause).__name__}: {cause}). If it is cut short, copy it "
+            f"({type(cause).__name__}: {cause}). If it is damaged or cut short, copy it "
             'again. If you trust it, torch.load it yourself and torch.save its "state_dict" and plain values anew.'
         ) from error
 
