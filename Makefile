@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark wheel
+.PHONY: demo test lint benchmark gpu wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest -m cuda
+	$(BIN)/python -m benchmarks gpu
 
 wheel: $(VENV)/.dev
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .

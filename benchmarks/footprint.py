@@ -1,5 +1,6 @@
 """The time to import, and whether a long run grows in memory or slows down."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+import structlit
 from benchmarks import loops, works
 from benchmarks.harness import ratio
 
@@ -18,6 +20,8 @@ _IMPORT = "from time import perf_counter as t; a = t(); import torch; b = t(); {
 
 
 def imports() -> None:
+    # As an installed copy has it, and as torch does.
+    compileall.compile_dir(Path(structlit.__file__).parent, quiet=1)
     print("\n### Import time\n\n| statement | against `import torch` in the same process |\n| --- | --- |")
     for statement in ("from structlit import Engine, TaskModule", "from lightning import LightningModule, Trainer"):
         ratios = [float(subprocess.check_output([sys.executable, "-c", _IMPORT.format(statement)])) for _ in range(3)]
