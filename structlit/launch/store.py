@@ -6,7 +6,9 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 from structlit.distributed import await_count
 from structlit.errors import ConfigurationError, HangError
@@ -35,9 +37,10 @@ def serve(host: str, port: int) -> Any:
         listener = socket.create_server((host, port), backlog=1024) if is_loopback(host) else None
         port = listener.getsockname()[1] if listener else port
         descriptor = listener.detach() if listener else None
-        return dist.TCPStore(
-            host, port, None, True, NEVER, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor
-        )
+        # In older versions only the store without libuv takes a socket that is already listening.
+        libuv = listener is None or Version(torch.__version__).release >= (2, 11)
+        options: dict[str, Any] = {"master_listen_fd": descriptor, "use_libuv": libuv}
+        return dist.TCPStore(host, port, None, True, NEVER, wait_for_workers=False, multi_tenant=True, **options)
     except (OSError, dist.DistError) as error:
         raise ConfigurationError(f"Cannot listen at {host}:{port}: {error}. Set MASTER_PORT to a free port.") from None
 

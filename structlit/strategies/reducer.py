@@ -61,16 +61,15 @@ class Reducer:
                 holder.add_module(f"sparse{index}", part)
         self._sparse: list[Any] = [part.weight for part in holder.children()]
         known = inspect.signature(DistributedDataParallel.__init__).parameters
-        no_buffers: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-        }
+        # The strategy syncs weights and buffers itself. What these options are called depends on torch's version.
+        no_syncs: dict[str, Any] = {"init_sync": False} if "init_sync" in known else {}
+        no_syncs["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = False
         self._ddp = DistributedDataParallel(
             holder,
-            init_sync=False,
             find_unused_parameters=self._finds_unused,
             bucket_cap_mb=strategy.bucket_cap_mb,
             static_graph=strategy.static_graph,
-            **no_buffers,
+            **no_syncs,
         )
         if strategy.gradient_compression is not None:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
