@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -64,13 +65,17 @@ class Reducer:
         # The strategy syncs weights and buffers itself. What these options are called depends on torch's version.
         no_syncs: dict[str, Any] = {"init_sync": False} if "init_sync" in known else {}
         no_syncs["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = False
-        self._ddp = DistributedDataParallel(
-            holder,
-            find_unused_parameters=self._finds_unused,
-            bucket_cap_mb=strategy.bucket_cap_mb,
-            static_graph=strategy.static_graph,
-            **no_syncs,
-        )
+        with ExitStack() as stack:
+            # Without init_sync, DDP copies the weights over themselves, which must not spoil the loss's graph.
+            for parameter in () if "init_sync" in known else parameters:
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
+            self._ddp = DistributedDataParallel(
+                holder,
+                find_unused_parameters=self._finds_unused,
+                bucket_cap_mb=strategy.bucket_cap_mb,
+                static_graph=strategy.static_graph,
+                **no_syncs,
+            )
         if strategy.gradient_compression is not None:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
