@@ -224,6 +224,8 @@ def test_the_supervisor_reports_the_death_of_rank_zero():
 def test_a_bucket_is_kept_up_to_date_at_constant_cost_and_without_credentials(bucket, monkeypatch):  # noqa: F811
     monkeypatch.setattr(report_file, "UPDATE_EVERY", 0.1)
     monkeypatch.setattr(appender, "_UPLOAD_EVERY", 0.05)
+    # Only a part that is not yet full is sent again. Here each one is full at once, as after hours of a real run.
+    monkeypatch.setattr(appender, "_PART_SIZE", 1)
     folder, sent, replace = Location.of(f"{bucket.url}/run", bucket.options), [], Location.replace
     monkeypatch.setattr(Location, "replace", lambda self, data: (sent.append(data), replace(self, data))[1])
 
