@@ -73,3 +73,10 @@ def never_logged(who: str, monitor: str, logged: Iterable[str]) -> Configuration
     known = sorted(logged)
     fix = suggest(monitor, known) if known else f"Call self.log({monitor!r}, value) in a step."
     return ConfigurationError(f"{who} monitors {monitor!r}, which was never logged. {fix}")
+
+
+def too_new(where: object, kind: str, version: int, newest: int) -> str:
+    return (
+        f"{where} has {kind} format version {version}, but this structlit reads up to version {newest}. "
+        "Upgrade structlit to open it."
+    )

@@ -18,12 +18,7 @@ _COLLAPSED = 2.0**-24
 _NOTHING = contextlib.nullcontext()
 
 
-class Precision(str):
-    """It is its own name, because user code compares `trainer.precision` with one."""
-
-    def __new__(cls, name: str, device: torch.device | None = None) -> "Precision":
-        return super().__new__(cls, name)
-
+class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         if name == "64-true" and device.type == "mps":
             raise ConfigurationError('precision="64-true", but MPS has no float64. Use "32-true", or gpus=0.')

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -150,7 +150,7 @@ def gpu_ids(settings: Settings, visible: int | None = None) -> list[int]:
         if not visible:
             raise ConfigurationError('gpus="all", but this machine has no GPU. Leave gpus out to run on the CPU.')
         return list(range(visible))
-    if _is_whole(gpus) and isinstance(gpus, int) and gpus > 0:
+    if _is_whole(gpus) and gpus > 0:
         ids = list(range(gpus))
     elif isinstance(gpus, list | tuple) and gpus and all(_is_whole(i) and i >= 0 for i in gpus):
         ids = list(gpus)
@@ -180,7 +180,7 @@ def seconds(name: str, value: object) -> float:
         duration = timedelta(**duration)
     if isinstance(duration, timedelta):
         duration = duration.total_seconds()
-    if isinstance(duration, int | float) and _is_real(duration) and duration > 0:
+    if _is_real(duration) and duration > 0:
         return float(duration)
     raise ConfigurationError(
         f'{name}={value!r} is not a positive duration. Use "DD:HH:MM:SS", a timedelta, {{"hours": 12}} or seconds.'
@@ -203,9 +203,14 @@ def _check_count_or_fraction(name: str, value: Any) -> None:
     raise ConfigurationError(f"{name}={value!r}, but it must be a whole count, or a fraction from 0.0 to 1.0.")
 
 
-def _is_whole(value: object) -> bool:
+def _is_whole(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+def is_number(value: object) -> TypeGuard[float]:
+    """An infinity is one. A bool and NaN are not."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value)
+
+
+def _is_real(value: object) -> TypeGuard[float]:
+    return is_number(value) and math.isfinite(value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from structlit.callbacks.base import Callback
 from structlit.errors import ConfigurationError, never_logged, warn
-from structlit.settings import check_choice, check_whole
+from structlit.settings import check_choice, check_whole, is_number
 from structlit.task import TaskModule
 
 
@@ -38,7 +38,7 @@ class EarlyStopping(Callback):
         check_whole("patience", patience, 0)
         limits = {"stopping_threshold": stopping_threshold, "divergence_threshold": divergence_threshold}
         for name, value in ({"min_delta": min_delta} | {n: v for n, v in limits.items() if v is not None}).items():
-            if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+            if not is_number(value):
                 raise ConfigurationError(f"EarlyStopping has {name}={value!r}, but it must be a number.")
         if min_delta < 0:
             raise ConfigurationError(f"min_delta={min_delta}, but it is a size in either mode. Use {-min_delta}.")

@@ -14,7 +14,7 @@ from structlit.checkpoint.average import EMA_KEY
 from structlit.checkpoint.shards import is_distributed, split_like, whole
 from structlit.errors import CheckpointError, ConfigurationError
 from structlit.optim.unit import local
-from structlit.settings import check_whole
+from structlit.settings import check_whole, is_number
 from structlit.task import TaskModule
 from structlit.task.loading import clean_name
 
@@ -31,7 +31,7 @@ class EMA(Callback):
     """
 
     def __init__(self, decay: float = 0.999, *, update_starting_at_step: int = 0) -> None:
-        if isinstance(decay, bool) or not isinstance(decay, int | float) or not 0 <= decay < 1:
+        if not (is_number(decay) and 0 <= decay < 1):
             raise ConfigurationError(f"EMA has decay={decay!r}, but it must be from 0 to below 1, such as 0.999.")
         check_whole("update_starting_at_step", update_starting_at_step, 0)
         self.decay, self.update_starting_at_step = decay, update_starting_at_step

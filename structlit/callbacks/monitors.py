@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from structlit.callbacks.base import Callback
 from structlit.checkpoint.shards import whole
 from structlit.errors import ConfigurationError
-from structlit.settings import check_choice
+from structlit.settings import check_choice, is_number
 from structlit.task import TaskModule
 
 
@@ -57,7 +57,7 @@ class GradientNormMonitor(Callback):
     """
 
     def __init__(self, norm_type: float = 2.0) -> None:
-        if isinstance(norm_type, bool) or not isinstance(norm_type, int | float) or not norm_type > 0:
+        if not (is_number(norm_type) and norm_type > 0):
             raise ConfigurationError(f'norm_type={norm_type!r}, but it must be a positive number or float("inf").')
         self.norm_type = float(norm_type)
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from structlit.errors import CheckpointError, DamagedCheckpointError
+from structlit.errors import CheckpointError, DamagedCheckpointError, too_new
 from structlit.storage import Location
 
 FORMAT_VERSION = 1
@@ -58,10 +58,8 @@ def read_manifest(folder: Location) -> Manifest:
         raise DamagedCheckpointError(f"{file} is damaged: it is not a readable manifest ({error}).") from None
     # Before the checksum, which a later format may compute differently.
     if isinstance(version, int) and version > FORMAT_VERSION and not _is_flipped(body, checksum):
-        raise CheckpointError(
-            f"{folder} has checkpoint format version {version}, but this structlit reads up to version "
-            f"{FORMAT_VERSION}. It was written by structlit {body.get('structlit_version')}: upgrade to open it."
-        )
+        writer = f"It was written by structlit {body.get('structlit_version')}."
+        raise CheckpointError(f"{too_new(folder, 'checkpoint', version, FORMAT_VERSION)} {writer}")
     if checksum != _digest(body):
         raise DamagedCheckpointError(f"{file} is damaged: it does not match its own checksum.")
     body["metrics"] = {name: float(value) for name, value in body["metrics"].items()}

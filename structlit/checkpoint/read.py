@@ -14,6 +14,7 @@ from structlit.checkpoint.plain import decode
 from structlit.checkpoint.shards import Assembly, Template
 from structlit.checkpoint.snapshot import OWN_FILES, STATE, shard_file
 from structlit.errors import CheckpointError, DamagedCheckpointError, nearest
+from structlit.layout import CHECKPOINTS
 from structlit.storage import Location, first_contact, retrying
 
 
@@ -100,7 +101,7 @@ def _explain_absence(folder: Location) -> None:
             "PyTorch's or Lightning's, use module.load_weights(url)."
         ) from None
     names = folder.names()
-    if "checkpoints" in names:
+    if CHECKPOINTS in names:
         raise CheckpointError(
             f"{folder} is a run folder, not a checkpoint. Name a folder in its checkpoints/, or pass it as "
             'run_dir with ckpt_path="last".'

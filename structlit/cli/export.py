@@ -7,8 +7,9 @@ import torch
 
 from structlit.checkpoint.average import use_average
 from structlit.checkpoint.read import read_checkpoint
-from structlit.cli.runs import PATIENCE, Source, in_bytes, open_source
+from structlit.cli.runs import PATIENCE, Source, open_source
 from structlit.errors import CheckpointError, ConfigurationError, warn
+from structlit.run.text import memory
 from structlit.storage import Location, retrying
 
 
@@ -26,7 +27,7 @@ def export(url: str, output: str, choice: str | None, which: str | None, options
     metadata = {"format": "pt", "step": str(checkpoint.manifest.step), "weights": which}
     data = safetensors.torch.save(tensors, metadata)
     retrying(lambda: file.replace(data), "write", file, PATIENCE)
-    print(f"Wrote the {which} weights of {folder} to {file}: {len(tensors)} tensors, {in_bytes(len(data))}.")
+    print(f"Wrote the {which} weights of {folder} to {file}: {len(tensors)} tensors, {memory(len(data))}.")
 
 
 def _choose(source: Source, choice: str | None) -> Location:

@@ -7,12 +7,12 @@ from typing import Any
 from structlit.checkpoint.folder import Listing, list_checkpoints
 from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from structlit.errors import ConfigurationError, DamagedCheckpointError
-from structlit.run.report import REPORT, read_report
+from structlit.layout import CHECKPOINTS, METRICS, REPORT, RUN_FILE, STORED_CONFIG
+from structlit.run.report import read_report
 from structlit.storage import Location, read_appended, retrying
 
 PATIENCE = 15.0
-_METRICS = "metrics.jsonl"
-_OF_A_RUN = {"run.json", "checkpoints", "resolved-config.yaml", _METRICS, f"{_METRICS}.parts", REPORT}
+_OF_A_RUN = {RUN_FILE, CHECKPOINTS, STORED_CONFIG, METRICS, f"{METRICS}.parts", REPORT}
 
 
 @dataclass
@@ -63,7 +63,7 @@ def _look(location: Location) -> Source:
 
 
 def _checkpoints_of(run: Location) -> Listing:
-    listing = list_checkpoints(run / "checkpoints")
+    listing = list_checkpoints(run / CHECKPOINTS)
     if listing.committed or listing.damaged:
         return listing
     # Only the report says where a ModelCheckpoint with a dirpath has put them.
@@ -77,7 +77,7 @@ def _checkpoints_of(run: Location) -> Listing:
 
 def read_curves(run: Location) -> dict[str, list[tuple[int, float]]]:
     """Each metric's steps and values."""
-    file = run / _METRICS
+    file = run / METRICS
     curves: dict[str, list[tuple[int, float]]] = {}
     data = retrying(lambda: read_appended(file), "read", file, PATIENCE)
     # What follows the last newline is a line that is being written, or that a kill has cut.
@@ -90,11 +90,3 @@ def read_curves(run: Location) -> dict[str, list[tuple[int, float]]]:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ConfigurationError(f"Line {number} of {file} is not a row of metrics. Delete that line.") from None
     return curves
-
-
-def in_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"

@@ -7,11 +7,10 @@ from typing import Any
 
 from structlit._version import __version__
 from structlit.cli.reading import dump
-from structlit.errors import ConfigurationError
+from structlit.errors import ConfigurationError, too_new
+from structlit.layout import STORED_CONFIG
 from structlit.storage import Location, names_a_secret, redact, retrying
 
-STORED_CONFIG = "resolved-config.yaml"
-"""Not config.yaml, which may be the user's own file."""
 FORMAT_VERSION = 1
 WITHHELD = "<withheld>"
 
@@ -40,10 +39,7 @@ def take_origin(sections: dict[str, Any], file: Location) -> Origin | None:
         return None
     version = record.get("format_version") if isinstance(record, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ConfigurationError(
-            f"{file} has format version {version}, but this structlit reads up to version {FORMAT_VERSION}. "
-            "Upgrade structlit to open it."
-        )
+        raise ConfigurationError(too_new(file, "config", version, FORMAT_VERSION))
     try:
         return Origin(**record)
     except TypeError:

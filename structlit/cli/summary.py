@@ -2,15 +2,17 @@
 
 import json
 import math
-from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from structlit.checkpoint.manifest import Manifest, json_number
-from structlit.cli.runs import PATIENCE, Source, in_bytes, open_source, read_curves
+from structlit.cli.runs import PATIENCE, Source, open_source, read_curves
 from structlit.run.report import is_live, read_report
-from structlit.run.text import printable
+from structlit.run.text import memory, printable, table
 from structlit.storage import Location, retrying
+
+_table = partial(table, indent="")
 
 
 def inspect(url: str, options: dict[str, Any], as_json: bool) -> None:
@@ -98,7 +100,7 @@ def _listing(checkpoints: list[dict[str, Any]]) -> str:
         marks = {"last": index == 0, "best": each["best"], "weights only": each["weights_only"]}
         score = each["metrics"].get(each["monitor"])
         shown = "" if score is None else f"{each['monitor']} {_number(score)}"
-        size, notes = in_bytes(sum(each["files"].values())), ", ".join(name for name, on in marks.items() if on)
+        size, notes = memory(sum(each["files"].values())), ", ".join(name for name, on in marks.items() if on)
         rows.append((each["name"], each["step"], each["epoch"], size, shown, notes))
     return _table([("checkpoint", "step", "epoch", "size", "score", ""), *rows]) if rows else "No whole checkpoint."
 
@@ -113,16 +115,10 @@ def _one_checkpoint(checkpoint: dict[str, Any]) -> list[str]:
     metrics = [(name, _number(value)) for name, value in checkpoint["metrics"].items()]
     return [
         _table(overview),
-        _table([("file", "size"), *((name, in_bytes(size)) for name, size in files)]),
+        _table([("file", "size"), *((name, memory(size)) for name, size in files)]),
         _table([("metric", "value"), *metrics]) if metrics else "",
     ]
 
 
 def _number(value: float | str) -> str:
     return f"{float(value):.6g}"
-
-
-def _table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

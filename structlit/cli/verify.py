@@ -5,9 +5,9 @@ from typing import Any
 
 from structlit.checkpoint.folder import read_file
 from structlit.checkpoint.manifest import MANIFEST, Manifest
-from structlit.cli.runs import PATIENCE, in_bytes, open_source
+from structlit.cli.runs import PATIENCE, open_source
 from structlit.errors import DamagedCheckpointError
-from structlit.run.text import printable
+from structlit.run.text import memory, printable
 from structlit.storage import Location, retrying
 
 
@@ -24,7 +24,7 @@ def verify(url: str, options: dict[str, Any]) -> bool:
         for fault in faults:
             _say("DAMAGED", fault)
         if not faults:
-            size = in_bytes(sum(receipt["size"] for receipt in manifest.files.values()))
+            size = memory(sum(receipt["size"] for receipt in manifest.files.values()))
             _say("ok", f"{folder.name} ({len(manifest.files)} files, {size})")
         whole, damaged = whole + (not faults), damaged + bool(faults)
     for _, why in listing.damaged:

@@ -7,11 +7,10 @@ import re
 from typing import Any
 
 from structlit.checkpoint.manifest import json_number
+from structlit.layout import METRICS
 from structlit.loggers.builtin import InFolder, LoggerContext
 from structlit.loggers.courier import Courier
 from structlit.storage import Appender, Location, retrying
-
-METRICS = "metrics.jsonl"
 
 
 class FileLogger(InFolder):

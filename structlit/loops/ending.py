@@ -4,7 +4,7 @@ import time
 
 from structlit.checkpoint.writer import all_finite, non_finite_weights
 from structlit.errors import NonFiniteError, warn
-from structlit.loops.session import fail, guarded
+from structlit.loops.failure import fail, guarded
 from structlit.loops.validation import validate
 from structlit.optim.unit import local
 from structlit.progress import FitResult

@@ -16,9 +16,11 @@ from structlit.data.feed import Feed
 from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
 from structlit.loops import idle
+from structlit.loops.failure import finishing
+from structlit.loops.loaders import feed_context, loader_of, restore_datamodule
 from structlit.loops.output import read_weight
 from structlit.loops.records import open_loggers
-from structlit.loops.session import feed_context, finishing, loader_of, restore_datamodule, session
+from structlit.loops.session import session
 from structlit.metrics.meters import Meters
 from structlit.run import publish, resume, state
 from structlit.run.hooks import Hooks, call, require_step, taking
@@ -184,7 +186,7 @@ def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -
             batch = run.prepare_batch(batch, loader_index)
         for hook in before:
             hook(batch, index, loader_index)
-        with run.precision.context():
+        with run.numerics.context():
             output = run.strategy._run_step(step, batch, index, loader_index)
         for hook in after:
             hook(output, batch, index, loader_index)
@@ -203,7 +205,7 @@ def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -
 
 def _join_in(run: Run, feed: Feed, step: Callable[..., Any], index: int, loader_index: int) -> None:
     if run.strategy.lockstep:
-        with idle.standing_in(run), run.precision.context():
+        with idle.standing_in(run), run.numerics.context():
             run.strategy._run_step(step, idle.stand_in(run, feed, loader_index), index, loader_index)
 
 

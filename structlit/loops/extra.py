@@ -8,7 +8,7 @@ from structlit.data.module import DataModule
 from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
 from structlit.loops.evaluate import Evaluation, Feeds, evaluate
-from structlit.loops.session import feed_context
+from structlit.loops.loaders import feed_context
 from structlit.loops.validation import pause_training
 from structlit.metrics.board import Board
 from structlit.run.hooks import Hooks, require_step

@@ -6,7 +6,8 @@ from typing import Any
 from structlit.errors import ConfigurationError
 from structlit.loops import ported, schedulers
 from structlit.loops.ending import result, save_after, summarise_epoch, wind_down
-from structlit.loops.session import finishing, session
+from structlit.loops.failure import finishing
+from structlit.loops.session import session
 from structlit.loops.start import Resumption, build_optimizers, open_data
 from structlit.loops.step import take_batch, train_step
 from structlit.loops.validation import sanity_check, validate, validation_due

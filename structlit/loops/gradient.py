@@ -50,8 +50,8 @@ class Gradient:
             return
         if self._expected is not None:
             loss = self._scaled(loss, weight)
-        if run.precision.scaler is not None:
-            loss = run.precision.scaler.scale(loss)
+        if run.numerics.scaler is not None:
+            loss = run.numerics.scaler.scale(loss)
         for hook in run.hooks.on_before_backward:
             hook(loss)
         run.strategy.backward(loss, self._only, last)
@@ -93,7 +93,7 @@ class Gradient:
         if settings.on_non_finite == "skip" and self._is_spoilt():
             unit.skip()
             return
-        if run.precision.scaler is not None:
+        if run.numerics.scaler is not None:
             unit.unscale()
         for hook in run.hooks.on_before_optimizer_step:
             hook(unit.optimizer)
@@ -117,7 +117,7 @@ class Gradient:
     def _is_spoilt(self) -> bool:
         run = self._run
         # Under fp16 an overflowing gradient is routine, and the scaler must see it to lower its scale.
-        if not self.non_finite and run.precision.scaler is None:
+        if not self.non_finite and run.numerics.scaler is None:
             spoilt = not self._unit.gradients_finite()
             self.non_finite = bool(run.world.max([spoilt], "finite check")[0]) if run.strategy._sharded else spoilt
         return self.non_finite

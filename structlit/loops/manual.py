@@ -1,18 +1,19 @@
 """Manual optimization: `training_step` calls `manual_backward` and the optimizers itself."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW
 
 from structlit.checkpoint.shards import split_like
 from structlit.errors import ConfigurationError, warn
 from structlit.loops.output import one_number
 from structlit.loops.step import Gradients, record
+from structlit.optim.configure import needs_closure
+from structlit.optim.handle import OptimizerHandle
 from structlit.optim.unit import Unit, local, multiply_gradients
 from structlit.run.hooks import call
 from structlit.run.recovery import BROKEN
@@ -28,7 +29,7 @@ def take_batch(run: Run, gradients: Gradients, batch: Any, index: int, samples: 
         # It adds nothing, but shows the strategy all trainable parameters before the step toggles some off.
         run.strategy.backward(None, None, False)
     try:
-        with run.precision.context(cache=False):
+        with run.numerics.context(cache=False):
             output = run.strategy._run_step(run.training_step, batch, index)
     except BaseException:
         manual.untoggle()
@@ -54,7 +55,7 @@ class Manual:
             if (getattr(settings, name) or default) != default:
                 raise ConfigurationError(f"{name} has no effect in manual optimization. Leave it out and {fix}.")
         for optimizer in run.optimizers:
-            if run.precision.scaler is not None and _needs_closure(optimizer):
+            if run.numerics.scaler is not None and needs_closure(optimizer):
                 raise ConfigurationError(
                     f'{type(optimizer).__name__} calls its closure many times, so precision="16-mixed" cannot '
                     'skip an overflow. Use "bf16-mixed" or "32-true".'
@@ -78,7 +79,7 @@ class Manual:
         inputs: Any = None,
     ) -> None:
         """Takes the arguments of `Tensor.backward`."""
-        run, scaler = self._run, self._run.precision.scaler
+        run, scaler = self._run, self._run.numerics.scaler
         loss = _one_number(loss if gradient is None else (loss * gradient.detach()).sum())
         if self.samples:
             run.train_meters.add_loss(loss, self.samples, run.progress.step + 1)
@@ -89,13 +90,13 @@ class Manual:
         given = {"retain_graph": retain_graph, "create_graph": create_graph or None, "inputs": inputs}
         call(run.hooks.on_before_backward, loss)
         run.recovery.state, self._waiting, self._has_averaged = BROKEN, set(run.units), True
-        with run.precision.outside(), self._scaled():
+        with run.numerics.outside(), self._scaled():
             run.strategy.backward(loss, None, True, **{key: value for key, value in given.items() if value is not None})
         call(run.hooks.on_after_backward)
 
     @contextmanager
     def _scaled(self) -> Iterator[None]:
-        if self._run.precision.scaler is None:
+        if self._run.numerics.scaler is None:
             yield
             return
         # The scale is a power of two, so nothing is rounded.
@@ -108,7 +109,7 @@ class Manual:
 
     def _scale(self) -> torch.Tensor:
         """On the device, where the host need not wait for it."""
-        scaler: Any = self._run.precision.scaler
+        scaler: Any = self._run.numerics.scaler
         scale: torch.Tensor = scaler.scale(torch.ones((), dtype=torch.float32, device=self._run.world.device))
         return scale
 
@@ -121,7 +122,7 @@ class Manual:
         return {name: parameter for parameter, name in found.items()}
 
     def step(self, unit: Unit, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
-        run, scaler, loss = self._run, self._run.precision.scaler, None
+        run, scaler, loss = self._run, self._run.numerics.scaler, None
         if closure is not None and not callable(closure):
             raise ConfigurationError(
                 f"step got a {type(closure).__name__} as its closure. Pass a function, or nothing."
@@ -138,7 +139,7 @@ class Manual:
         if scaler is not None and unit.gradients():
             unit.multiply_gradients(self._scale())
             unit.unscale()
-        with run.precision.outside():
+        with run.numerics.outside():
             idle = scaler is not None and not unit.gradients()
             result = None if idle else run.strategy.step(unit.optimizer, partial(unit.step, **options))
         unit.skip()
@@ -157,7 +158,7 @@ class Manual:
 
     def _run_closure(self, unit: Unit, closure: Callable[[], Any]) -> Any:
         run = self._run
-        with run.precision.context(cache=False):
+        with run.numerics.context(cache=False):
             loss = closure()
         self._before_update(unit)
         if loss is None or run.world.size == 1:
@@ -173,7 +174,7 @@ class Manual:
             raise ConfigurationError(f"gradient_clip_val={limit!r}, but it must be a number, 0 or more.")
         if not limit:
             return
-        if algorithm == "value" and self._run.precision.scaler is not None:
+        if algorithm == "value" and self._run.numerics.scaler is not None:
             # Clamping would hide an overflow from the scaler, but it lets NaN through.
             for gradient in unit.gradients():
                 local(gradient).nan_to_num_(torch.nan, torch.nan, torch.nan)
@@ -236,46 +237,3 @@ def _one_number(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise ConfigurationError(f"manual_backward got a {type(loss).__name__}. Pass the loss tensor.")
     return one_number(loss)
-
-
-def _needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
-
-
-class OptimizerHandle:
-    """An optimizer in every way, except that its `step` goes through the fp16 scaler, the hooks and the strategy."""
-
-    optimizer: Optimizer
-    _manual: Manual
-    _unit: Unit
-
-    def __init__(self, manual: Manual, unit: Unit) -> None:
-        vars(self).update(_manual=manual, _unit=unit, optimizer=unit.optimizer)
-
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        return self._manual.step(self._unit, closure, options)
-
-    # A scheduler that is built on the handle would otherwise wrap it, to learn what `Unit.skip` tells it.
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-
-    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
-        """`toggle_optimizer` for the length of a block. Gradients are averaged whatever `sync_grad` says."""
-        return self._manual.toggled(self)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance`. A real subclass would run the optimizer's methods on the handle, and split its state."""
-        return type(self.optimizer)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.optimizer, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.optimizer, name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.optimizer.__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:
-        return repr(self.optimizer)

@@ -1,10 +1,11 @@
 """What only ported modules and checkpoints need. A run without them never comes here from its loop."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from structlit.errors import ConfigurationError, warn
-from structlit.loops.manual import OptimizerHandle
+from structlit.optim.handle import OptimizerHandle
 from structlit.optim.unit import Unit
 from structlit.run.hooks import call, defines
 from structlit.run.run import Run
@@ -32,7 +33,7 @@ class _CustomStep:
 
     def __init__(self, run: Run, unit: Unit) -> None:
         self._run, self._unit = run, unit
-        self._handle: Any = OptimizerHandle(self, unit)  # type: ignore[arg-type]
+        self._handle: Any = OptimizerHandle(self, unit)
 
     def __call__(self) -> None:
         run, unit, window = self._run, self._unit, self._run.window
@@ -43,7 +44,7 @@ class _CustomStep:
             run.current_epoch, window.index + len(window.present) - 1, self._handle, self._closure
         )
         if not self._stepped:
-            unit.skip() if run.precision.scaler is None else unit.end_scaled_step()
+            unit.skip() if run.numerics.scaler is None else unit.end_scaled_step()
 
     def _closure(self) -> None:
         if self._closed or (self._had_gradients and not self._unit.gradients()):
@@ -58,6 +59,9 @@ class _CustomStep:
             closure()
         self._stepped = True
         return Unit.step(unit, **options)
+
+    def toggled(self, optimizer: Any) -> AbstractContextManager[None]:
+        raise ConfigurationError("toggle_model is for manual optimization. Set self.automatic_optimization = False.")
 
 
 def finish_adopted_epoch(run: Run, validate: Callable[[], object]) -> None:

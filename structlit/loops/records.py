@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 from structlit._version import __version__
 from structlit.errors import StorageError, warn
 from structlit.loggers.builtin import LoggerContext
+from structlit.loops.failure import mention
 from structlit.run import report
 from structlit.run.folder import RunFolder, Survey, locate
 from structlit.run.reporter import Reporter, add_evaluation, earlier_report, scrubber, status_of
@@ -78,15 +78,6 @@ def _closing(run: Run, close: Callable[[], None]) -> None:
         if run.failure is None:
             raise
         mention("Closing the run's records", error)
-
-
-def mention(who: str, error: Exception) -> None:
-    """Tell of an exception that must not take the place of an earlier one, even where warnings are errors."""
-    text = f"{who} raised {type(error).__name__}: {error}, while an earlier exception was being handled."
-    try:
-        warn(text)
-    except Warning:
-        print(text, file=sys.stderr)
 
 
 def _context(run: Run, folder: RunFolder | None, run_id: str, never_trained: bool) -> LoggerContext:

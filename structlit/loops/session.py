@@ -1,29 +1,25 @@
 """What every call does before and after its loop."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
 from structlit import rng
-from structlit.compiling import compiled, uses_cuda_graphs
-from structlit.data.feed import FeedContext
-from structlit.data.transfer import cast, to_device
+from structlit.compiling import compiled
 from structlit.errors import warn
-from structlit.loops.records import mention, recording
-from structlit.loops.records import open_loggers as open_loggers
+from structlit.loops.failure import finishing
+from structlit.loops.loaders import batch_preparation
+from structlit.loops.records import recording
 from structlit.metrics.objects import safe_syncing
 from structlit.run import folder, restart
-from structlit.run.hooks import Hook, call, defines
+from structlit.run.hooks import Hook, call
 from structlit.run.resume import Candidates, CkptPath
 from structlit.run.run import Run
 from structlit.storage import Location
-
-_LOADER_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
 
 
 @dataclass
@@ -37,7 +33,7 @@ class Start:
 @contextmanager
 def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
     """Find the run folder and checkpoint, run `setup`, and place the module. Undo it all whatever happens."""
-    run.strategy._bind(run.world, run.precision)
+    run.strategy._bind(run.world, run.numerics)
     start = _open_folder(run, ckpt_path)
     _seed(run)
     with ExitStack() as stack:
@@ -54,7 +50,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
             with rng.forked(seed=rng.derive(run.seed, "setup")):
                 call(_data_hooks(run, "setup"))
             run.module._configure_model_once()
-            run.precision.convert(run.module)
+            run.numerics.convert(run.module)
             run.strategy.setup(run.module, run.world.device)
         if run.world.rank > 0:
             rng.seed_everything(rng.derive(run.seed, "rank", run.world.rank))
@@ -63,7 +59,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
         if run.batchnorm is not None:
             stack.enter_context(run.batchnorm.applied(run.module))
         stack.enter_context(compiled(run.module, run.settings.compile))
-        run.prepare_batch = _batch_preparation(run)
+        run.prepare_batch = batch_preparation(run)
         yield start
 
 
@@ -121,110 +117,9 @@ def _data_hooks(run: Run, name: str) -> Hook:
     return tuple(partial(hook, run.stage) for hook in first + getattr(run.hooks, name))
 
 
-def restore_datamodule(run: Run, checkpoint: dict[str, Any]) -> None:
-    """Before its loaders are asked for, since its state may hold the split or the shards that they read."""
-    if run.datamodule is not None and checkpoint.get("datamodule"):
-        run.datamodule.load_state_dict(checkpoint["datamodule"])
-
-
-def loader_of(run: Run, given: Any, kind: str) -> Any:
-    """The "train", "val", "test" or "predict" loader: as given, or else the data module's or the module's."""
-    owners = [owner for owner in (run.datamodule, run.module) if owner is not None]
-    owner = next((owner for owner in owners if defines(owner, f"{kind}_dataloader")), None)
-    if given is None and owner is not None:
-        with run.world.long_task(), rng.forked(seed=rng.derive(run.seed, "loader")):
-            given = getattr(owner, f"{kind}_dataloader")()
-    run.display.loaders[kind] = given
-    return given
-
-
-def feed_context(run: Run, kind: str) -> FeedContext:
-    training = kind == "train"
-    batch_hooks = bool(run.hooks.on_train_batch_start or run.hooks.on_train_batch_end)
-    stand_ins = run.strategy.lockstep or (
-        training and (batch_hooks or run.batchnorm is not None or not run.module.automatic_optimization)
-    )
-    return FeedContext(
-        world=run.world,
-        seed=run.seed,
-        name=f"{_LOADER_NAMES[kind]} loader",
-        training=training,
-        limit=getattr(run.settings, f"limit_{kind}_batches"),
-        lockstep=training or run.strategy.lockstep,
-        stand_ins=stand_ins and run.world.size > 1,
-    )
-
-
-def _batch_preparation(run: Run) -> Callable[[Any, int], Any] | None:
-    def hook(name: str) -> Any:
-        owners = (owner for owner in (run.datamodule, run.module) if owner is not None and defines(owner, name))
-        return next((getattr(owner, name) for owner in owners), None)
-
-    device, dtype = run.world.device, run.precision.dtype
-    before, transfer, after = map(
-        hook, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-    )
-    if device.type == "cpu" and not (dtype or before or transfer or after):
-        return None
-
-    graphs = uses_cuda_graphs(run.settings.compile, device)
-
-    def prepare(batch: Any, loader_index: int) -> Any:
-        if graphs:
-            # Or, in evaluation, each compiled call of a step would overwrite the outputs of the one before.
-            torch.compiler.cudagraph_mark_step_begin()
-        if before:
-            batch = before(batch, loader_index)
-        if transfer:
-            batch = transfer(batch, device, loader_index)
-        elif device.type != "cpu":
-            batch = to_device(batch, device)
-        if dtype:
-            batch = cast(batch, dtype)
-        return after(batch, loader_index) if after else batch
-
-    return prepare
-
-
 def _close(run: Run) -> None:
     for feed in ([run.feed] if hasattr(run, "feed") else []) + [feed for _, feed in run.val_feeds]:
         feed.close()
-
-
-@contextmanager
-def finishing(run: Run, ending: Callable[[], Hook]) -> Iterator[None]:
-    """Run the `ending` hooks after the block. If it has raised, their own errors become warnings beside that one."""
-    try:
-        yield
-    except BaseException as error:
-        fail(run, error)
-        guarded(ending())
-        raise
-    hooks = ending()
-    for index, hook in enumerate(hooks):
-        try:
-            hook()
-        except BaseException as error:
-            fail(run, error)
-            guarded(hooks[index + 1 :])
-            raise
-
-
-def fail(run: Run, error: BaseException) -> None:
-    """Announce the call's first exception: to the other ranks, and then to the callbacks."""
-    if run.failure is None:
-        run.failure = error
-        run.world.on_fault(error)
-        guarded(run.hooks.of(run.callbacks, "on_exception"), error)
-
-
-def guarded(hook: Hook, *args: Any) -> None:
-    for function in hook:
-        try:
-            function(*args)
-        except Exception as error:
-            name = getattr(getattr(function, "func", function), "__qualname__", "A hook")
-            mention(name, error)
 
 
 @contextmanager

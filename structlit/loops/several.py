@@ -102,7 +102,7 @@ def _take_turn(run: Run, shares: Any, name: str, loss: torch.Tensor | None, weig
 @contextmanager
 def _following_the_scale(run: Run, shares: dict[str, _Share]) -> Iterator[None]:
     """An update may change the fp16 loss scale while other optimizers hold gradients made with the old one."""
-    scaler = run.precision.scaler
+    scaler = run.numerics.scaler
     held = [] if scaler is None else [gradient for share in shares.values() for gradient in share.held()]
     if scaler is None or not held:
         yield
@@ -149,7 +149,7 @@ def _losses(run: Run, batch: Any, index: int, samples: int) -> Generator[tuple[s
     with closing(run.training_step(batch, index)) as step:
         while True:
             # Entered anew for each stretch, so that backward passes and updates run outside it.
-            with run.precision.context():
+            with run.numerics.context():
                 autocast = torch.is_autocast_enabled(device)
                 try:
                     item = next(step)

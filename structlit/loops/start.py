@@ -9,9 +9,10 @@ from structlit.checkpoint.read import Checkpoint
 from structlit.data.open import open_evaluation_feeds, open_training_feed
 from structlit.errors import ConfigurationError, warn
 from structlit.loops import manual, ported, several, step
+from structlit.loops.loaders import feed_context, loader_of, restore_datamodule
 from structlit.loops.records import open_loggers
-from structlit.loops.session import Start, feed_context, loader_of, restore_datamodule
-from structlit.optim.configure import check_automatic, read_optimizers
+from structlit.loops.session import Start
+from structlit.optim.configure import check_automatic, needs_closure, read_optimizers
 from structlit.optim.unit import Unit
 from structlit.run import changes, resume, state
 from structlit.run.hooks import require_step, taking
@@ -41,7 +42,7 @@ def build_optimizers(run: Run) -> None:
     module, settings = run.module, run.settings
     optimizers, run.schedules = read_optimizers(module.configure_optimizers())
     run.units = {
-        name: Unit(name, each, run.precision.scaler, settings.fuse_optimizer) for name, each in optimizers.items()
+        name: Unit(name, each, run.numerics.scaler, settings.fuse_optimizer) for name, each in optimizers.items()
     }
     run.training_step = taking(module.training_step, 2)
     yields = inspect.isgeneratorfunction(inspect.unwrap(module.training_step))
@@ -70,8 +71,7 @@ def _check_automatic(run: Run, yields: bool) -> None:
             f'{type(run.strategy).__name__} cannot update between the yields of a step. Use strategy="ddp" or "zero".'
         )
     for optimizer in run.optimizers:
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
+        if needs_closure(optimizer):
             raise ConfigurationError(
                 f"{type(optimizer).__name__} needs a closure. Set self.automatic_optimization = False and call "
                 "self.optimizers().step(closure) in training_step."

@@ -56,7 +56,7 @@ def take_batch(run: Run, gradients: Gradients, batch: Any, index: int, samples: 
     """For a module with one optimizer. `batch` is None on a rank that only joins in."""
     output = None
     if samples or batch is not None:
-        with run.precision.context():
+        with run.numerics.context():
             output = run.strategy._run_step(run.training_step, batch, index)
     loss, weight = read_loss(output, samples)
     if not gradients:

@@ -1,5 +1,6 @@
 """Reading what `configure_optimizers` returns."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -106,3 +107,8 @@ def _check_keys(what: str, entry: Mapping[str, Any], known: tuple[str, ...]) -> 
     for key in entry:
         if key not in known:
             raise ConfigurationError(f"{what} has the unknown key {key!r}. {suggest(key, known)}")
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from structlit.checkpoint.folder import Listing, list_checkpoints, marked_by
 from structlit.distributed import World
-from structlit.errors import ConfigurationError, StorageError, warn
-from structlit.loggers.jsonl import METRICS
+from structlit.errors import ConfigurationError, StorageError, too_new, warn
+from structlit.layout import CHECKPOINTS, METRICS, RUN_FILE
 from structlit.storage import Location, first_contact, read_appended
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from structlit.settings import Settings
 
 RUN_FORMAT_VERSION = 1
-RUN_FILE = "run.json"
-CHECKPOINTS = "checkpoints"
 _IN_USE = ".in-use-by-"
 _SAVED_IN = "checkpoints_in"
 
@@ -117,10 +115,7 @@ def _read_record(location: Location) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError):
         return None
     if version > RUN_FORMAT_VERSION:
-        raise ConfigurationError(
-            f"{location} has run folder format version {version}, but this structlit reads up to version "
-            f"{RUN_FORMAT_VERSION}. Upgrade structlit to open it."
-        )
+        raise ConfigurationError(too_new(location, "run folder", version, RUN_FORMAT_VERSION))
     return record
 
 

@@ -14,7 +14,7 @@ def sync_step(run: "Run", to_loggers: bool = False) -> None:
     step = run.progress.step
     run.train_meters.commit_hooks(step)
     readings = step_readings(run.train_meters, run.world, step)
-    run.precision.check_scale(step)
+    run.numerics.check_scale(step)
     run.board.post(readings, summary=False)
     if to_loggers:
         run.row |= {reading.name: reading.value for reading in readings if reading.logger and reading.step == step}

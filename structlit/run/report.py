@@ -4,11 +4,11 @@ import json
 from datetime import datetime, timezone
 from typing import Any
 
-from structlit.errors import ConfigurationError
+from structlit.errors import ConfigurationError, too_new
+from structlit.layout import REPORT
 from structlit.storage import Location
 
 FORMAT_VERSION = 1
-REPORT = "report.json"
 UPDATE_EVERY = 15.0
 
 
@@ -23,10 +23,7 @@ def read_report(run_dir: Location) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError):
         raise ConfigurationError(f"{file} is damaged, or not one that structlit wrote. Delete it.") from None
     if version > FORMAT_VERSION:
-        raise ConfigurationError(
-            f"{file} has format version {version}, but this structlit reads up to version {FORMAT_VERSION}. "
-            "Upgrade structlit to open it."
-        )
+        raise ConfigurationError(too_new(file, "report", version, FORMAT_VERSION))
     return report
 
 

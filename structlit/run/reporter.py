@@ -15,6 +15,7 @@ from structlit.checkpoint.manifest import json_number
 from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
 from structlit.launch.faults import is_echo
 from structlit.launch.placement import own_cpus
+from structlit.layout import REPORT
 from structlit.loggers.values import plain
 from structlit.run import report
 from structlit.run.folder import RunFolder, now
@@ -68,7 +69,7 @@ class Reporter:
     def _write(self, content: dict[str, Any], patience: float | None) -> None:
         location = self._folder.location
         try:
-            retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+            retrying(lambda: report.write_report(location, content), "write", location / REPORT, patience)
         except StorageError as error:
             # During the run the next update makes up for it, and the checkpoint writer reports an outage.
             if self._ended.is_set():
@@ -145,9 +146,9 @@ def earlier_report(folder: RunFolder, patience: float | None) -> dict[str, Any] 
     """This run's report from an earlier call. A damaged one is no reason not to resume."""
     location = folder.location
     try:
-        found = retrying(lambda: report.read_report(location), "read", location / report.REPORT, patience)
+        found = retrying(lambda: report.read_report(location), "read", location / REPORT, patience)
     except ConfigurationError:
-        warn(f"{location / report.REPORT} cannot be read as a report, so what it said of earlier calls is left out.")
+        warn(f"{location / REPORT} cannot be read as a report, so what it said of earlier calls is left out.")
         return None
     return found if found and found.get("run_id") == folder.run_id else None
 
@@ -159,7 +160,7 @@ def add_evaluation(run: "Run", folder: RunFolder) -> None:
         entry = {"step": run.progress.step, "time": now(), "metrics": _numbers(run.board.values)}
         content["evaluations"][run.stage] = entry
         try:
-            retrying(lambda: report.write_report(location, content), "write", location / report.REPORT, patience)
+            retrying(lambda: report.write_report(location, content), "write", location / REPORT, patience)
         except StorageError as error:
             warn(f"{error}. The report lacks the results of {run.stage}.")
 
@@ -181,7 +182,7 @@ def noting_failure(settings: Settings) -> Iterator[None]:
                     report.write_report(location, found | cause)
 
             try:
-                retrying(amend, "update", location / report.REPORT, 0)
+                retrying(amend, "update", location / REPORT, 0)
             except StructlitError as other:
                 warn(f"{other}. The report may not say why the run failed.")
         raise

@@ -62,7 +62,7 @@ class Run(TrainerView):
         self.stage, self.settings, self.world, self.strategy = stage, settings, world, strategy
         self.module, self.datamodule, self.callbacks = module, datamodule, callbacks
         self.started = time.perf_counter()
-        self.precision = Precision(str(settings.precision), world.device)
+        self.numerics = Precision(str(settings.precision), world.device)
         self.batchnorm = SyncedBatchNorm(world) if settings.sync_batchnorm and world.size > 1 else None
         self.hooks = Hooks(self, module, callbacks)
         self.logs = LoggerGroup(loggers, world.rank)

@@ -34,7 +34,7 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
             "optimizer_states": {name: optimizer_state(module, unit.optimizer) for name, unit in run.units.items()},
             "lr_schedulers": [schedule.scheduler.state_dict() for schedule in run.schedules],
             "item_weights": {name: unit.item_weight for name, unit in run.units.items()},
-            "scaler": run.precision.state_dict(),
+            "scaler": run.numerics.state_dict(),
             "progress": run.progress.state_dict() | {"seconds": run.train_seconds},
             "metrics": run.board.state_dict(),
             "loggers": run.logs.state_dict(),
@@ -116,7 +116,7 @@ def restore(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
     """All that training needs, but for the data position, which is loaded once and by itself."""
     restore_weights(run, checkpoint, source)
     _restore_optimizers(run, checkpoint)
-    run.precision.load_state_dict(checkpoint["scaler"])
+    run.numerics.load_state_dict(checkpoint["scaler"])
     run.progress.load_state_dict(checkpoint["progress"])
     run.board.load_state_dict(checkpoint["metrics"])
     if run.datamodule is not None and checkpoint["datamodule"]:

@@ -33,9 +33,10 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def table(rows: Sequence[Sequence[str]], align: str) -> str:
-    """`align` has "<" or ">" for each column."""
+def table(rows: Sequence[Sequence[object]], align: str = "", indent: str = "  ") -> str:
+    """`align` has "<" or ">" for each column. By default all are set left."""
+    align = align or "<" * len(rows[0])
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in cells) for column in range(len(align))]
     lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True)) for row in cells)
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+    return "\n".join(f"{indent}{line}".rstrip() for line in lines)

@@ -18,6 +18,7 @@ _SETTINGS = (
     "gradient_clip_val",
     "log_every_n_steps",
     "num_sanity_val_steps",
+    "precision",
 )
 _WHOLE_BY_DEFAULT = ("val_check_interval", *(f"limit_{kind}_batches" for kind in ("train", "val", "test", "predict")))
 

@@ -1,6 +1,5 @@
 """What the tests of the callbacks share."""
 
-import signal
 from functools import partial
 
 import torch
@@ -8,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from structlit import TaskModule
-from tests.support.processes import Child, on_ranks, start_ranks
+from tests.support.killing import killed_and_resumed
+from tests.support.processes import on_ranks
 from tests.support.tasks import Classifier
 
 ONE_BATCH = [torch.zeros(1)]
@@ -64,11 +64,4 @@ def plain_step(module, optimizer, batch):
 def whole_and_resumed(ranks, train, kill_at):
     """Each rank's `train(run_dir, kill_at)`: uninterrupted, and resumed after a real SIGKILL."""
     whole = on_ranks(ranks, partial(train, "whole", None))
-    doomed = partial(train, "killed", kill_at)
-    children = start_ranks(ranks, doomed) if ranks > 1 else [Child(doomed)]
-    try:
-        assert children[0].wait() == -signal.SIGKILL, children[0].output
-    finally:
-        for child in children:
-            child.kill()
-    return whole, on_ranks(ranks, partial(train, "killed", None))
+    return whole, killed_and_resumed(ranks, train, kill_at)

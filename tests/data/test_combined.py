@@ -5,34 +5,21 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from structlit import TaskModule, seed_everything
+from structlit import seed_everything
 from structlit.data import shard
 from structlit.errors import ConfigurationError
 from structlit.tree import map_tensors
+from tests.data.support import Watcher, quiet
 from tests.support.killing import dying_at, killed_and_resumed
 from tests.support.processes import on_ranks
 from tests.support.tasks import Augmented, Classifier, assert_same, engine, loader, points, weights
 
-quiet = partial(engine, enable_checkpointing=False, logger=False, fuse_optimizer=False)
 
-
-class Recorder(TaskModule):
-    def __init__(self, fail_at=None):
-        super().__init__()
-        self.w = nn.Parameter(torch.zeros(()))
-        self.seen, self.fail_at = [], fail_at
-
-    def training_step(self, batch, batch_idx):
-        if self.global_step == self.fail_at:
-            raise KeyError("mine")
-        self.seen.append((batch_idx, map_tensors(batch, torch.Tensor.tolist)))
-        return self.w * 1
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+class Recorder(Watcher):
+    def note(self, batch, batch_idx):
+        return (batch_idx, map_tensors(batch, torch.Tensor.tolist))
 
 
 class Stream(IterableDataset):

@@ -15,32 +15,24 @@ from torchmetrics.classification import MulticlassF1Score
 from structlit import DataModule, TaskModule
 from structlit.data import MultiDataModule
 from structlit.errors import ConfigurationError, StructlitWarning
+from tests.data.support import Watcher, quiet
 from tests.support.killing import dying_at, killed_and_resumed
 from tests.support.processes import on_ranks
 from tests.support.tasks import Augmented, assert_same, engine, network, points, weights
 
-quiet = partial(engine, enable_checkpointing=False, logger=False, fuse_optimizer=False)
 SIZES = {"a": 23, "b": 9, "c": 3}
 
 
-class Recorder(TaskModule):
-    def __init__(self, fail_at=None):
-        super().__init__()
-        self.w = nn.Parameter(torch.zeros(()))
-        self.seen, self.fail_at = [], fail_at
-
-    def training_step(self, batch, batch_idx):
-        if self.global_step == self.fail_at:
-            raise KeyError("mine")
-        self.seen.append((self.current_epoch, self.global_step, self.trainer.dataset_name, batch.tolist(), batch_idx))
-        return self.w * 1
+class Recorder(Watcher):
+    def note(self, batch, batch_idx):
+        return (self.current_epoch, self.global_step, self.trainer.dataset_name, batch.tolist(), batch_idx)
 
     def validation_step(self, batch, batch_idx):
         self.seen.append((self.trainer.dataset_name, batch.tolist()))
 
     def configure_optimizers(self):
         self.estimate = self.trainer.estimated_stepping_batches
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return super().configure_optimizers()
 
     def names(self, epoch=None):
         return list({step: name for e, step, name, *_ in self.seen if epoch in (e, None)}.values())

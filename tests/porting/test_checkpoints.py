@@ -148,7 +148,7 @@ def test_the_loss_scale_and_the_data_modules_state_come_back():
 
     class Scale(OURS.Callback):
         def on_train_end(self, trainer, module):
-            self.value = trainer.precision.scaler.get_scale()
+            self.value = trainer.numerics.scaler.get_scale()
 
     scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=3)
     theirs, files = written(port, {"plugins": MixedPrecision("16-mixed", "cpu", scaler)})

@@ -12,13 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from structlit import Callback, __version__
+from structlit import __version__
 from structlit.errors import CheckpointError, ConfigurationError, RankError, StructlitWarning
 from structlit.run import report as report_file
 from structlit.run.report import is_live, read_report
 from structlit.storage import Location, appender, read_appended
 from tests.support.processes import Child, on_ranks, start_ranks
 from tests.support.s3 import KEY, SECRET, bucket  # noqa: F401
+from tests.support.saving import At
 from tests.support.tasks import Classifier, KillAt, engine, loader, rows
 
 
@@ -33,15 +34,6 @@ def log(rank=0):
 def fit(*callbacks, module=None, **options):
     trainer = engine(**{"run_dir": "run", "max_epochs": 2, "callbacks": list(callbacks), **options})
     return trainer.fit(module or Classifier(), loader(40, 8), loader(16, 8, seed=1), ckpt_path="auto")
-
-
-class At(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if trainer.global_step == self.step:
-            self.action(trainer)
 
 
 def wait_until(condition):

@@ -136,7 +136,7 @@ class Scales(Callback):
         self.scales, self.weights = [], []
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.scales.append(trainer.precision.scaler.get_scale())
+        self.scales.append(trainer.numerics.scaler.get_scale())
         self.weights.append(whole_weights(module))
 
 

@@ -1,0 +1,52 @@
+"""The optimizer as user code gets it, in manual mode and in `optimizer_step`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+
+from structlit.optim.unit import Unit
+
+
+class Stepper(Protocol):
+    def step(self, unit: Unit, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any: ...
+    def toggled(self, optimizer: Any) -> AbstractContextManager[None]: ...
+
+
+class OptimizerHandle:
+    """An optimizer in every way, except that its `step` goes through the fp16 scaler, the hooks and the strategy."""
+
+    optimizer: Optimizer
+    _stepper: Stepper
+    _unit: Unit
+
+    def __init__(self, stepper: Stepper, unit: Unit) -> None:
+        vars(self).update(_stepper=stepper, _unit=unit, optimizer=unit.optimizer)
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        return self._stepper.step(self._unit, closure, options)
+
+    # A scheduler that is built on the handle would otherwise wrap it, to learn what `Unit.skip` tells it.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
+        """`toggle_optimizer` for the length of a block. Gradients are averaged whatever `sync_grad` says."""
+        return self._stepper.toggled(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. A real subclass would run the optimizer's methods on the handle, and split its state."""
+        return type(self.optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.optimizer, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.optimizer.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
