@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from structlit.callbacks import EMA, Callback, Evaluator
 from structlit.data import DataModule, MultiDataModule
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
@@ -14,9 +13,11 @@ from structlit.launch.job import Job
 from structlit.loops.extra import Extras
 from structlit.metrics.board import Board
 from structlit.progress import Progress
-from structlit.run.hooks import check_hook_names, defines, require_step
+from structlit.run.hooks import defines
 from structlit.run.resume import CkptPath
+from structlit.run.roster import with_inner
 from structlit.run.run import Run
+from structlit.run.spelling import check_hook_names, require_step
 from structlit.task import TaskModule
 
 if TYPE_CHECKING:
@@ -86,23 +87,7 @@ class Call(Job):
         return [*self.changed(), self.settings, *self.settings._loggers, *filter(None, [self.datamodule])]
 
     def changed(self) -> list[Any]:
-        return _with_inner(self.settings._callbacks)
-
-
-def _with_inner(callbacks: list[Callback]) -> list[Callback]:
-    return callbacks + [inner for each in callbacks if isinstance(each, Evaluator) for inner in each.callbacks]
-
-
-def check_callbacks(callbacks: list[Callback]) -> None:
-    for callback in _with_inner(callbacks):
-        check_hook_names(callback)
-    if sum(isinstance(callback, EMA) for callback in callbacks) > 1:
-        raise ConfigurationError(
-            "callbacks holds more than one EMA, but evaluation can use only one average. Keep one."
-        )
-    prefixes = [callback.prefix for callback in callbacks if isinstance(callback, Evaluator)]
-    if shared := [prefix for prefix in prefixes if prefixes.count(prefix) > 1]:
-        raise ConfigurationError(f"Two Evaluators have the prefix {shared[0]!r}. Give each its own.")
+        return with_inner(self.settings._callbacks)
 
 
 def check_call(stage: str, module: Any, loaders: list[Any], datamodule: Any) -> None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,6 +26,21 @@ class Pulse:
     last_collective: str = "none"
     waiting: bool = False
     long_tasks: int = 0
+
+    def begin_collective(self, what: str, waiting: bool = True) -> None:
+        """Not a context manager, which would cost every step."""
+        self.collectives += 1
+        self.last_collective, self.waiting = what, waiting
+
+    @contextmanager
+    def long_task(self) -> Iterator[None]:
+        """Work that may outlast `timeout` without being a hang."""
+        self.long_tasks += 1
+        try:
+            yield
+        finally:
+            self.long_tasks -= 1
+            self.beats += 1
 
 
 @dataclass(eq=False)
@@ -69,8 +84,7 @@ class World:
     def _start_reduce(self, values: list[float], op: Any, what: str) -> Callable[[], list[float]]:
         buffer = torch.tensor(values, dtype=torch.float64, device="cpu")
         pulse = self.pulse
-        pulse.collectives += 1
-        pulse.last_collective = what
+        pulse.begin_collective(what, waiting=False)
         first, *others = self.host_axes or (self.host_group,)
         work = first.allreduce(buffer, op)
 
@@ -154,23 +168,14 @@ class World:
         """Record a collective for the report on a hang."""
         if threading.get_ident() != self._thread and self.size > 1:
             raise RuntimeError(f"The collective '{what}' was issued from a background thread. Call it from a hook.")
-        self.pulse.collectives += 1
-        self.pulse.last_collective = what
-        self.pulse.waiting = True
+        self.pulse.begin_collective(what)
         try:
             yield
         finally:
             self.pulse.waiting = False
 
-    @contextmanager
-    def long_task(self) -> Iterator[None]:
-        """Work that may outlast `timeout` without being a hang."""
-        self.pulse.long_tasks += 1
-        try:
-            yield
-        finally:
-            self.pulse.long_tasks -= 1
-            self.pulse.beats += 1
+    def long_task(self) -> AbstractContextManager[None]:
+        return self.pulse.long_task()
 
 
 def await_count(store: Any, key: str, wanted: int, patience: float) -> int:

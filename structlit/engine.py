@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from structlit.call import Call, Outcome, check_call, check_callbacks
+from structlit.call import Call, Outcome, check_call
 from structlit.callbacks import Callback, ModelCheckpoint
-from structlit.callbacks.base import as_callbacks
 from structlit.data import DataModule
 from structlit.errors import ConfigurationError, warn
 from structlit.launch.placement import job_size, launched_as, local_processes, own_node_rank, own_nodes
@@ -24,11 +23,12 @@ from structlit.loops.predict import predict
 from structlit.metrics.board import Board
 from structlit.progress import FitResult, Progress
 from structlit.run.folder import new_run_dir
-from structlit.run.hooks import configured_callbacks, defines
+from structlit.run.hooks import defines
 from structlit.run.named import copy_out
 from structlit.run.renamed import ENGINE_ATTRIBUTES, check_arguments, explain_lacking
 from structlit.run.reporter import noting_failure
 from structlit.run.resume import CkptPath
+from structlit.run.roster import configured_callbacks, primary_policy, with_checkpointing
 from structlit.settings import Settings
 from structlit.strategies import Strategy
 from structlit.strategies.registry import make_strategy
@@ -51,7 +51,7 @@ class Engine(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._strategy = make_strategy(self.strategy, job_size(self))
-        self._callbacks = self.callbacks = self._with_checkpointing(self.callbacks)
+        self._callbacks = self.callbacks = with_checkpointing(self.callbacks, self)
         self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
         if self._loggers:
             self.logger = self._loggers[0]  # Ported code reads it there.
@@ -63,21 +63,6 @@ class Engine(Settings):
     def __getstate__(self) -> dict[str, Any]:
         # Or each later call would send the last module to the workers too.
         return vars(self) | {"_fitted": None}
-
-    def _with_checkpointing(self, given: Any) -> list[Callback]:
-        callbacks = as_callbacks(given)
-        check_callbacks(callbacks)
-        if self.fast_dev_run:
-            return [callback for callback in callbacks if not isinstance(callback, ModelCheckpoint)]
-        if any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
-            if not self.enable_checkpointing:
-                raise ConfigurationError("enable_checkpointing=False, but callbacks holds a ModelCheckpoint. Drop one.")
-        elif self.enable_checkpointing:
-            watcher: Any = next((c for c in callbacks if c._monitors and getattr(c, "monitor", None)), None)
-            default = ModelCheckpoint(monitor=watcher.monitor, mode=watcher.mode) if watcher else ModelCheckpoint()
-            default._guesses = (watcher.monitor,) if watcher else ("val_loss", "val/loss")
-            callbacks.append(default)
-        return callbacks
 
     def fit(
         self,
@@ -177,7 +162,7 @@ class Engine(Settings):
         check_call(stage, module, loaders, datamodule)
         if defines(module, "configure_callbacks"):
             merged = configured_callbacks(module, self._callbacks, stage == "fit")
-            self._callbacks = self.callbacks = self._with_checkpointing(merged)
+            self._callbacks = self.callbacks = with_checkpointing(merged, self)
         call = Call(self, stage, loop, module, loaders, datamodule, ckpt_path)
         reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
         with noting_failure(self) if reports else nullcontext():
@@ -205,8 +190,7 @@ class Engine(Settings):
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
-        policies = [callback for callback in self._callbacks if isinstance(callback, ModelCheckpoint)]
-        return next((policy for policy in policies if policy.monitor), policies[0] if policies else None)
+        return primary_policy(self._callbacks)
 
     @property
     def loggers(self) -> list[Logger]:

@@ -1,15 +1,14 @@
 """The Engine's plain-valued arguments, and the checks on them."""
 
-import math
 import os
-import re
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
-from structlit.errors import ConfigurationError, suggest
+from structlit.checks import check_choice, check_count_or_fraction, check_whole, is_real, is_whole, seconds
+from structlit.errors import ConfigurationError
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
@@ -115,16 +114,14 @@ class Settings:
         if not isinstance(self.fast_dev_run, bool):
             check_whole("fast_dev_run", self.fast_dev_run, 0)
         for stage in ("train", "val", "test", "predict"):
-            _check_count_or_fraction(f"limit_{stage}_batches", getattr(self, f"limit_{stage}_batches"))
-        _check_count_or_fraction("val_check_interval", self.val_check_interval)
+            check_count_or_fraction(f"limit_{stage}_batches", getattr(self, f"limit_{stage}_batches"))
+        check_count_or_fraction("val_check_interval", self.val_check_interval)
         for name in ("val_check_interval", "limit_train_batches"):
             if getattr(self, name) == 0:
                 raise ConfigurationError(f"{name}=0 leaves nothing to do. Use a positive count or fraction, or None.")
-        if self.gradient_clip_val is not None and not (
-            _is_real(self.gradient_clip_val) and self.gradient_clip_val >= 0
-        ):
+        if self.gradient_clip_val is not None and not (is_real(self.gradient_clip_val) and self.gradient_clip_val >= 0):
             raise ConfigurationError(f"gradient_clip_val={self.gradient_clip_val!r}, but it must be a number >= 0.")
-        if self.timeout is not None and not (_is_real(self.timeout) and self.timeout > 0):
+        if self.timeout is not None and not (is_real(self.timeout) and self.timeout > 0):
             raise ConfigurationError(f"timeout={self.timeout!r}, but it must be a positive number of seconds, or None.")
         seconds("max_time", self.max_time)
 
@@ -137,80 +134,31 @@ class Settings:
         gpu_ids(self)
 
 
-def gpu_ids(settings: Settings, visible: int | None = None) -> list[int]:
+def gpu_ids(settings: Settings) -> list[int]:
     """The GPUs of this machine that the settings ask for; none means the CPU."""
     gpus = settings.gpus
     if settings.processes is not None or (gpus == 0 and not isinstance(gpus, bool)):
         return []
-    if visible is None:
-        visible = torch.cuda.device_count() or int(torch.backends.mps.is_available())
+    visible = torch.cuda.device_count() or int(torch.backends.mps.is_available())
     if gpus is None:
         return [0] if visible else []
     if gpus == "all":
         if not visible:
             raise ConfigurationError('gpus="all", but this machine has no GPU. Leave gpus out to run on the CPU.')
         return list(range(visible))
-    if _is_whole(gpus) and gpus > 0:
+    if is_whole(gpus) and gpus > 0:
         ids = list(range(gpus))
-    elif isinstance(gpus, list | tuple) and gpus and all(_is_whole(i) and i >= 0 for i in gpus):
+    elif isinstance(gpus, list | tuple) and gpus and all(is_whole(i) and i >= 0 for i in gpus):
         ids = list(gpus)
     else:
         raise ConfigurationError(f'gpus={gpus!r}, but it must be a count, a list of ids such as [0, 2], or "all".')
     if len(set(ids)) < len(ids):
         raise ConfigurationError(f"gpus={gpus!r} names a GPU twice. List each id once.")
     # SLURM can bind each task to one GPU, which is then all that the task sees.
-    bound = visible == 1 and int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "SLURM_LOCALID" in os.environ
+    bound = visible == 1 and os.environ.get("SLURM_NTASKS", "") not in ("", "1") and "SLURM_LOCALID" in os.environ
     if max(ids) >= visible and not bound:
         fewer = f'gpus={visible}, gpus="all", or ' if visible else ""
         raise ConfigurationError(
             f"gpus={gpus!r}, but this machine has {visible}. Use {fewer}processes={len(ids)} to run on the CPU."
         )
     return ids
-
-
-def seconds(name: str, value: object) -> float:
-    """A duration in any of its spellings; None is for ever."""
-    if value is None:
-        return math.inf
-    duration = value
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", value.strip())):
-        duration = dict(zip(("days", "hours", "minutes", "seconds"), map(int, match.groups()), strict=True))
-    units = {"weeks", "days", "hours", "minutes", "seconds", "milliseconds"}
-    if isinstance(duration, dict) and duration.keys() <= units and all(map(_is_real, duration.values())):
-        duration = timedelta(**duration)
-    if isinstance(duration, timedelta):
-        duration = duration.total_seconds()
-    if _is_real(duration) and duration > 0:
-        return float(duration)
-    raise ConfigurationError(
-        f'{name}={value!r} is not a positive duration. Use "DD:HH:MM:SS", a timedelta, {{"hours": 12}} or seconds.'
-    )
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigurationError(f"{name}={value!r} is not known. {suggest(value, choices)}")
-
-
-def check_whole(name: str, value: Any, least: int) -> None:
-    if not _is_whole(value) or value < least:
-        raise ConfigurationError(f"{name}={value!r}, but it must be a whole number, {least} or more.")
-
-
-def _check_count_or_fraction(name: str, value: Any) -> None:
-    if value is None or (_is_whole(value) and value >= 0) or (isinstance(value, float) and 0 <= value <= 1):
-        return
-    raise ConfigurationError(f"{name}={value!r}, but it must be a whole count, or a fraction from 0.0 to 1.0.")
-
-
-def _is_whole(value: object) -> TypeGuard[int]:
-    return isinstance(value, int) and not isinstance(value, bool)
-
-
-def is_number(value: object) -> TypeGuard[float]:
-    """An infinity is one. A bool and NaN are not."""
-    return isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value)
-
-
-def _is_real(value: object) -> TypeGuard[float]:
-    return is_number(value) and math.isfinite(value)

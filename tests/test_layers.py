@@ -7,7 +7,7 @@ import structlit
 
 ROOT = Path(structlit.__file__).parent
 LAYERS = [
-    "_version errors settings progress distributed storage rng tree hparams layout",
+    "_version errors checks settings progress distributed dtensor storage rng tree weights hparams layout",
     "task data metrics optim precision strategies checkpoint loggers launch compiling",
     "run callbacks",
     "loops",

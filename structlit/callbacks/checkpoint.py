@@ -10,8 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 from structlit.callbacks.base import Callback
+from structlit.checks import check_choice, check_whole, seconds
 from structlit.errors import ConfigurationError
-from structlit.settings import check_choice, check_whole, seconds
 from structlit.storage import Location
 
 _DEFAULT_INTERVAL = 30 * 60.0
@@ -137,7 +137,7 @@ class ModelCheckpoint(Callback):
         """Whether the scores in that state are by this one's monitor and mode."""
         monitor = state_dict.get("monitor")
         names = (None, *self._guesses) if self._guesses else (self.monitor,)
-        return monitor in names and (monitor is None or state_dict.get("mode", self.mode) == self.mode)
+        return monitor in names and (monitor is None or state_dict["mode"] == self.mode)
 
     def _add(self, new: Kept) -> None:
         keep = self._select([*self._kept, new])[0]

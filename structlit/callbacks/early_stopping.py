@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from structlit.callbacks.base import Callback
+from structlit.checks import check_choice, check_whole, is_number
 from structlit.errors import ConfigurationError, never_logged, warn
-from structlit.settings import check_choice, check_whole, is_number
 from structlit.task import TaskModule
 
 

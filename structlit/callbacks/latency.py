@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from structlit.callbacks.base import Callback
+from structlit.checks import check_whole
 from structlit.errors import warn
-from structlit.settings import check_whole
 from structlit.task import TaskModule
 
 

@@ -7,9 +7,10 @@ import torch
 from torch.optim import Optimizer
 
 from structlit.callbacks.base import Callback
-from structlit.checkpoint.shards import whole
+from structlit.checks import check_choice, is_number
+from structlit.dtensor import whole
 from structlit.errors import ConfigurationError
-from structlit.settings import check_choice, is_number
+from structlit.optim.unit import stored_values
 from structlit.task import TaskModule
 
 
@@ -65,7 +66,7 @@ class GradientNormMonitor(Callback):
         if (trainer.progress.step + 1) % trainer.settings.log_every_n_steps:
             return
         name, unit = next(item for item in trainer.units.items() if item[1].optimizer is optimizer)
-        gradients = [each.coalesce().values() if each.is_sparse else each for each in unit.gradients()]
+        gradients = [stored_values(each) for each in unit.gradients()]
         norm = torch.nn.utils.get_total_norm(gradients, self.norm_type)
         name = f"grad_norm/{name}" if len(trainer.units) > 1 else "grad_norm"
         pl_module.log(name, whole(norm), reduce_fx="max", batch_size=1)

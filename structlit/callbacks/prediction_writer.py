@@ -6,8 +6,8 @@ from typing import Any
 
 from structlit.callbacks.base import Callback
 from structlit.callbacks.rows import FORMATS, JSONLines, Row
+from structlit.checks import check_choice
 from structlit.errors import ConfigurationError
-from structlit.settings import check_choice
 from structlit.storage import Location, redact
 from structlit.storage.draft import Draft
 from structlit.task import TaskModule

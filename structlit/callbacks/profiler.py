@@ -9,8 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from structlit.callbacks.base import Callback
+from structlit.checks import check_whole
 from structlit.errors import ConfigurationError, StorageError, suggest, warn
-from structlit.settings import check_whole
 from structlit.storage import Location, retrying
 from structlit.task import TaskModule
 

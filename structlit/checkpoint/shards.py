@@ -1,12 +1,12 @@
-"""Tensors that are split over ranks: each is stored as ranges of rows, which any other split can be cut from."""
+"""A tensor that is split over ranks is stored as ranges of rows, which any other split can be cut from."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from structlit.checkpoint.plain import Path
+from structlit.dtensor import from_rows, is_distributed, rows_of, whole
 from structlit.errors import CheckpointError
 
 Piece = dict[str, Any]
@@ -16,47 +16,6 @@ Or `path` and an `outline`: the entries that one rank alone has in a dict, with 
 """
 Template = Callable[[Path, tuple[int, ...]], Any]
 """For a tensor in a checkpoint: a distributed tensor that it is to be split like, or None to get it whole."""
-
-
-def is_distributed(value: object) -> bool:
-    library = sys.modules.get("torch.distributed.tensor")
-    return library is not None and isinstance(value, library.DTensor)
-
-
-def rows_of(tensor: Any) -> tuple[int, int]:
-    """The range of a distributed tensor's rows that this rank holds."""
-    split = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
-    if not split:
-        return 0, len(tensor)
-    if len(split) > 1 or not tensor.placements[split[0]].is_shard(0):
-        raise CheckpointError(f"A tensor is placed as {tensor.placements}, but checkpoints store only splits by row.")
-    mesh = tensor.device_mesh
-    each = -(-len(tensor) // mesh.size(split[0]))
-    start = min(each * mesh.get_local_rank(split[0]), len(tensor))
-    return start, min(start + each, len(tensor))
-
-
-def whole(tensor: Any) -> torch.Tensor:
-    """All rows of a tensor that may be distributed. Every rank must call it."""
-    if not is_distributed(tensor):
-        return tensor
-    gathered = tensor.detach().full_tensor()
-    return gathered.wait() if hasattr(gathered, "wait") else gathered
-
-
-def split_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
-    """This rank's rows of a whole tensor, if `like` is distributed."""
-    if not is_distributed(like) or is_distributed(tensor):
-        return tensor
-    return _distribute(tensor[slice(*rows_of(like))].clone(), like)
-
-
-def _distribute(rows: torch.Tensor, like: Any) -> torch.Tensor:
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        rows.to(like.device), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
 
 
 def outlines(tree: dict[Any, Any], is_own: Callable[[Path], bool], path: Path = ()) -> list[Piece]:
@@ -130,7 +89,7 @@ class Assembly:
         for piece in self._outlines:
             _node(tree, piece["path"]).update(piece["outline"])
         for path, (data, like) in self._parts.items():
-            _put(tree, path, data if like is None else _distribute(data, like))
+            _put(tree, path, data if like is None else from_rows(data, like))
 
 
 def _node(tree: Any, path: Path) -> Any:

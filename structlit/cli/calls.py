@@ -21,7 +21,8 @@ from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
 from structlit.rng import seed_everything
 from structlit.run.folder import Survey, new_run_dir, survey
-from structlit.run.hooks import defines, require_step
+from structlit.run.hooks import defines
+from structlit.run.spelling import require_step
 from structlit.run.text import printable
 from structlit.storage import Location, retrying
 

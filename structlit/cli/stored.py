@@ -9,7 +9,7 @@ from structlit._version import __version__
 from structlit.cli.reading import dump
 from structlit.errors import ConfigurationError, too_new
 from structlit.layout import STORED_CONFIG
-from structlit.storage import Location, names_a_secret, redact, retrying
+from structlit.storage import Location, is_secret, redact, retrying
 
 FORMAT_VERSION = 1
 WITHHELD = "<withheld>"
@@ -66,10 +66,10 @@ def relocate(sections: dict[str, Any], origin: Origin | None, folder: Location) 
 
 
 def without_secrets(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict) and not names_a_secret(key):
-        return {name: without_secrets(item, str(name)) for name, item in value.items() if name != "storage_options"}
-    if value and isinstance(value, str | dict | list) and names_a_secret(key):
+    if is_secret(key, value) and value:
         return WITHHELD
+    if isinstance(value, dict):
+        return {name: without_secrets(item, str(name)) for name, item in value.items() if name != "storage_options"}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     return WITHHELD if isinstance(value, str) and redact(value) != value else value

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from structlit import rng
+from structlit.checks import check_whole
 from structlit.errors import ConfigurationError, suggest
-from structlit.settings import check_whole
 
 Rule = Callable[[int, int], str]
 """Takes the epoch and the step within it, both from 0, and names a data set."""

@@ -25,9 +25,8 @@ _formed: tuple[Any, Any, list[Any], Launch] | None = None
 def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog, seconds: float) -> World:
     """Wait up to `seconds` for all ranks, and return this call's view of the job. `store` is the call's own."""
     global _formed
-    watchdog.pulse.long_tasks += 1
-    missing = roll_call(store, "arrived", launch.rank, launch.size, seconds)
-    watchdog.pulse.long_tasks -= 1
+    with watchdog.pulse.long_task():
+        missing = roll_call(store, "arrived", launch.rank, launch.size, seconds)
     if missing:
         raise HangError(
             f"Rank {launch.rank} has waited {seconds:g} s for {listed('rank', missing)} to begin this call. "

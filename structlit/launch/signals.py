@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,9 +16,8 @@ class StopSignals:
     supervised = False
     """Set in a worker. A signal to the whole job reaches it twice, so only its supervisor can count Ctrl-Cs."""
 
-    def __init__(self, on_signal: Callable[[int], None] | None = None) -> None:
+    def __init__(self) -> None:
         self.received = 0
-        self._on_signal = on_signal
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -43,5 +42,3 @@ class StopSignals:
         if number == signal.SIGINT and self.received and not self.supervised:
             raise SystemExit(128 + number)
         self.received = self.received or number
-        if self._on_signal is not None:
-            self._on_signal(number)

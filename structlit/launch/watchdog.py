@@ -35,14 +35,12 @@ _watched: ContextVar[Pulse | None] = ContextVar("watched", default=None)
 def inner_call(pulse: Pulse | None) -> Iterator[None]:
     """A hook may use an Engine of its own. That call is watched by itself, and is no hang of the one around it."""
     outer = _watched.get() or Pulse()
-    outer.long_tasks += 1
     token = _watched.set(pulse)
     try:
-        yield
+        with outer.long_task():
+            yield
     finally:
         _watched.reset(token)
-        outer.long_tasks -= 1
-        outer.beats += 1
 
 
 class Watchdog:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from structlit.errors import ConfigurationError
-from structlit.storage import names_a_secret, redact
+from structlit.storage import is_secret, redact
 
 _LONGEST_TEXT = 500
 
@@ -34,18 +34,12 @@ def plain(value: Any, depth: int = 8) -> Any:
     if isinstance(value, str | os.PathLike):
         return redact(str(value))
     if isinstance(value, Mapping) and depth:
-        return {str(name): "***" if _is_secret(name, item) else plain(item, depth - 1) for name, item in value.items()}
+        return {str(key): "***" if is_secret(str(key), v) else plain(v, depth - 1) for key, v in value.items()}
     if isinstance(value, list | tuple) and depth:
         return [plain(item, depth - 1) for item in value]
     if getattr(value, "shape", None) == () and hasattr(value, "item") and depth:
         return plain(value.item(), 0)
     return redact(getattr(value, "__qualname__", None) or str(value))[:_LONGEST_TEXT]
-
-
-def _is_secret(name: Any, value: Any) -> bool:
-    if name == "storage_options":
-        return value is not None
-    return isinstance(value, str) and names_a_secret(str(name))
 
 
 def flattened(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,10 +3,10 @@
 import time
 
 from structlit.checkpoint.writer import all_finite, non_finite_weights
+from structlit.dtensor import local
 from structlit.errors import NonFiniteError, warn
 from structlit.loops.failure import fail, guarded
 from structlit.loops.validation import validate
-from structlit.optim.unit import local
 from structlit.progress import FitResult
 from structlit.run import publish
 from structlit.run.checkpoints import EMERGENCY, END
@@ -89,14 +89,13 @@ def save_after(run: Run, error: BaseException) -> None:
 def result(run: Run) -> FitResult:
     policy = run.checkpoint_callback
     best = policy and policy._best()
-    newest = max((p for p in run.checkpoints.policies if p._kept), key=lambda p: p._kept[-1].sequence, default=None)
     return FitResult(
         metrics=dict(run.board.values),
         best_metrics=dict(best.metrics) if best else {},
         best_epoch=best.epoch if best else None,
         best_step=best.step if best else None,
         best_checkpoint=policy.best_model_path if policy and best else None,
-        last_checkpoint=newest.last_model_path if newest else None,
+        last_checkpoint=run.checkpoints.newest,
         stop_reason=run.stop_reason or "should_stop",
         epochs=run.progress.epoch,
         steps=run.progress.step,

@@ -1,16 +1,12 @@
 """Validation and test: every sample once, with training left exactly as it was found."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from structlit import rng
-from structlit.callbacks.ema import EMA
 from structlit.checkpoint.average import use_average
 from structlit.data.feed import Feed
 from structlit.data.open import open_evaluation_feeds
@@ -18,19 +14,19 @@ from structlit.errors import ConfigurationError
 from structlit.loops import idle
 from structlit.loops.failure import finishing
 from structlit.loops.loaders import feed_context, loader_of, restore_datamodule
+from structlit.loops.modes import Change, ema_of, evaluating
 from structlit.loops.output import read_weight
 from structlit.loops.records import open_loggers
 from structlit.loops.session import session
 from structlit.metrics.meters import Meters
 from structlit.run import publish, resume, state
-from structlit.run.hooks import Hooks, call, require_step, taking
+from structlit.run.hooks import Hooks, call, taking
 from structlit.run.recovery import BROKEN
 from structlit.run.resume import CkptPath
 from structlit.run.run import Run
+from structlit.run.spelling import require_step
 
 Feeds = list[tuple[str, Feed]]
-Change = Callable[[Any], AbstractContextManager[Any]]
-"""Takes the module, and changes it for as long as the context lasts."""
 ABSENT = object()
 """The output of a round in which this rank has no batch."""
 
@@ -95,12 +91,8 @@ def _load(run: Run, candidates: resume.Candidates) -> None:
     # Only its own: evaluation may well be given another data module than training had.
     if saved.get("datamodule_class") == type(run.datamodule).__qualname__:
         restore_datamodule(run, saved)
-    if ema := _ema(run):
+    if ema := ema_of(run):
         ema._raw = raw
-
-
-def _ema(run: Run) -> EMA | None:
-    return next((callback for callback in run.callbacks if isinstance(callback, EMA)), None)
 
 
 def evaluate(run: Run, evaluation: Evaluation) -> dict[str, float] | None:
@@ -207,49 +199,3 @@ def _join_in(run: Run, feed: Feed, step: Callable[..., Any], index: int, loader_
     if run.strategy.lockstep:
         with idle.standing_in(run), run.numerics.context():
             run.strategy._run_step(step, idle.stand_in(run, feed, loader_index), index, loader_index)
-
-
-@contextmanager
-def evaluating(run: Run, meters: Meters, change: Change | None = None) -> Iterator[None]:
-    """Switch to evaluation, and afterwards give training its weights, its modes and its generators back."""
-    with _training_set_aside(run, meters), torch.no_grad(), ExitStack() as stack:
-        run.strategy._sync_buffers(everything=True)
-        if run.stage == "fit" and (ema := _ema(run)):
-            stack.enter_context(ema._applied(run))
-        if change is not None:
-            manager = change(run.module)
-            if not isinstance(manager, AbstractContextManager):
-                raise ConfigurationError(
-                    f"An Evaluator's context returned a {type(manager).__name__}, which is no context manager. "
-                    "Decorate the function with contextlib.contextmanager."
-                )
-            manager.__enter__()
-            # It is told of no exception, so it restores the module even without a `finally`, and can hide nothing.
-            stack.callback(manager.__exit__, None, None, None)
-            run.strategy._sync_buffers(everything=True)
-        # First on the way out, so that the weights are put back into shards and not into gathered copies.
-        stack.callback(run.strategy._end_evaluation)
-        run.module.eval()
-        yield
-
-
-@contextmanager
-def _training_set_aside(run: Run, meters: Meters) -> Iterator[None]:
-    began, device = time.perf_counter(), run.world.device
-    outer = run.meters, run.window, run.training_rng, run.training_modes, run.dataset_name
-    generators, modes = rng.get_state(device), {part: part.training for part in run.module.modules()}
-    run.meters, run.training_rng, run.training_modes = meters, outer[2] or generators, outer[3] or modes
-    try:
-        yield
-    finally:
-        # Through `train` as well, for modules that do more there than set the flag.
-        run.module.train(modes[run.module])
-        for part, training in modes.items():
-            if part.training != training:
-                part.train(training)
-        for part, training in modes.items():
-            part.training = training
-        rng.set_state(generators, device)
-        run.meters, run.window, run.training_rng, run.training_modes, run.dataset_name = outer
-        if outer[2] is None:
-            run.timings.evaluation += time.perf_counter() - began

@@ -9,11 +9,10 @@ from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
 from structlit.loops.evaluate import Evaluation, Feeds, evaluate
 from structlit.loops.loaders import feed_context
-from structlit.loops.validation import pause_training
-from structlit.metrics.board import Board
-from structlit.run.hooks import Hooks, require_step
+from structlit.loops.validation import pause_training, sanity_check
+from structlit.run.hooks import Hooks
 from structlit.run.run import Run
-from structlit.run.traces import Traces
+from structlit.run.spelling import require_step
 
 
 class Extras:
@@ -30,7 +29,8 @@ class Extras:
         if moment == "start":
             for evaluator in self.evaluators:
                 self._evaluations[evaluator] = self._prepare(evaluator)
-                self._sanity_check(self._evaluations[evaluator])
+                if self._run.progress.step == 0:
+                    sanity_check(self._run, self._evaluations[evaluator])
             return True
         return all(self._evaluate(each, moment) for each in self.evaluators if self._is_due(each, moment))
 
@@ -61,19 +61,6 @@ class Extras:
 
     def _note_done(self, evaluator: Evaluator) -> None:
         evaluator._step = self._run.progress.step
-
-    def _sanity_check(self, evaluation: Evaluation) -> None:
-        run, batches = self._run, self._run.settings.num_sanity_val_steps
-        if run.progress.step > 0 or batches == 0:
-            return
-        traces, board = Traces(run.module), run.board
-        traces.note()
-        run.sanity_checking, run.board = True, Board()
-        try:
-            evaluate(run, replace(evaluation, most=None if batches == -1 else batches))
-        finally:
-            run.sanity_checking, run.board = False, board
-        traces.undo()
 
     def _is_due(self, evaluator: Evaluator, moment: str) -> bool:
         progress = self._run.progress

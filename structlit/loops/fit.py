@@ -6,6 +6,7 @@ from typing import Any
 from structlit.errors import ConfigurationError
 from structlit.loops import ported, schedulers
 from structlit.loops.ending import result, save_after, summarise_epoch, wind_down
+from structlit.loops.evaluate import Evaluation
 from structlit.loops.failure import finishing
 from structlit.loops.session import session
 from structlit.loops.start import Resumption, build_optimizers, open_data
@@ -31,7 +32,7 @@ def fit(run: Run, train: Any, val: Any, ckpt_path: CkptPath) -> FitResult:
         with finishing(run, lambda: hooks.on_fit_end):
             call(hooks.on_fit_start)
             if not resumption.resumed:
-                sanity_check(run)
+                sanity_check(run, Evaluation("validation", run.val_feeds, run.hooks), run.callbacks)
             if run.evaluate_extra:
                 run.evaluate_extra("start")
             run.world.barrier("start of training")

@@ -28,7 +28,7 @@ def loader_of(run: Run, given: Any, kind: str) -> Any:
     if given is None and owner is not None:
         with run.world.long_task(), rng.forked(seed=rng.derive(run.seed, "loader")):
             given = getattr(owner, f"{kind}_dataloader")()
-    run.display.loaders[kind] = given
+    run.loaders[kind] = given
     return given
 
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW
 
-from structlit.checkpoint.shards import split_like
+from structlit.checks import check_choice
+from structlit.dtensor import local, split_like
 from structlit.errors import ConfigurationError, warn
 from structlit.loops.output import one_number
 from structlit.loops.step import Gradients, record
 from structlit.optim.configure import needs_closure
 from structlit.optim.handle import OptimizerHandle
-from structlit.optim.unit import Unit, local, multiply_gradients
+from structlit.optim.unit import Unit, multiply_gradients
 from structlit.run.hooks import call
 from structlit.run.recovery import BROKEN
 from structlit.run.run import Run
-from structlit.settings import check_choice
 
 
 def take_batch(run: Run, gradients: Gradients, batch: Any, index: int, samples: int, last: bool) -> Any:

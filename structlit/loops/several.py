@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from structlit.dtensor import local
 from structlit.errors import ConfigurationError, suggest
 from structlit.loops.gradient import Gradient
 from structlit.loops.output import for_hooks, read_loss
 from structlit.loops.step import Gradients, record
 from structlit.metrics.meter import Weight
-from structlit.optim.unit import Unit, local
+from structlit.optim.unit import Unit
 from structlit.run.run import Run
 from structlit.strategies.base import trainable
 

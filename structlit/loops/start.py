@@ -15,8 +15,9 @@ from structlit.loops.session import Start
 from structlit.optim.configure import check_automatic, needs_closure, read_optimizers
 from structlit.optim.unit import Unit
 from structlit.run import changes, resume, state
-from structlit.run.hooks import require_step, taking
+from structlit.run.hooks import taking
 from structlit.run.run import Run
+from structlit.run.spelling import require_step
 
 
 def open_data(run: Run, train: Any, val: Any) -> None:

@@ -1,5 +1,9 @@
 """Validation within `fit`: when it is due, and the sanity check."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from structlit.callbacks import Callback
 from structlit.loops.evaluate import Evaluation, evaluate
 from structlit.metrics.board import Board
 from structlit.run import publish
@@ -40,18 +44,18 @@ def validate(run: Run, interruptible: bool = True) -> bool:
     return True
 
 
-def sanity_check(run: Run) -> None:
+def sanity_check(run: Run, evaluation: Evaluation, announce_to: Sequence[Callback] = ()) -> None:
     """A few validation batches before training, so that a bug there does not wait for the first epoch's end."""
     batches = run.settings.num_sanity_val_steps
-    if not run.val_feeds or batches == 0:
+    if not evaluation.feeds or batches == 0:
         return
     traces, board = Traces(run.module), run.board
     traces.note()
     run.sanity_checking, run.board = True, Board()
     try:
-        call(run.hooks.of(run.callbacks, "on_sanity_check_start"))
-        evaluate(run, Evaluation("validation", run.val_feeds, run.hooks, most=None if batches == -1 else batches))
-        call(run.hooks.of(run.callbacks, "on_sanity_check_end"))
+        call(run.hooks.of(announce_to, "on_sanity_check_start"))
+        evaluate(run, replace(evaluation, most=None if batches == -1 else batches))
+        call(run.hooks.of(announce_to, "on_sanity_check_end"))
     finally:
         run.sanity_checking, run.board = False, board
     traces.undo()

@@ -8,7 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from structlit.errors import CheckpointError
-from structlit.task.loading import clean_name
+from structlit.optim.unit import parameters_of
+from structlit.weights import clean_name
 
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 """These say how this machine computes, not what, so a checkpoint does not override them."""
@@ -17,13 +18,13 @@ KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
     """In the optimizer's order. A tensor from outside the module is named by its place."""
     names = {id(parameter): clean_name(name) for name, parameter in module.named_parameters()}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     return [names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)]
 
 
 def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     names, state = parameter_names(module, optimizer), optimizer.state_dict()
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     return state | {
         "state": {names[key] if isinstance(key, int) else key: dict(own) for key, own in state["state"].items()},
         "param_groups": [group | {"params": [names[i] for i in group["params"]]} for group in state["param_groups"]],
@@ -38,7 +39,7 @@ def load_optimizer_state(
     """Load the state of the parameters that this rank `keeps`."""
     _add_later_groups(module, optimizer, state["param_groups"])
     names = parameter_names(module, optimizer)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     place = {name: index for index, name in enumerate(names)}
     current = optimizer.state_dict()["param_groups"]
     saved = [sorted(group["params"]) for group in state["param_groups"]]

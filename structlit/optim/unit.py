@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import SGD, Optimizer
 
+from structlit.dtensor import local
 from structlit.optim import fusing
 from structlit.optim.bare import bare_step
 
@@ -24,7 +25,7 @@ class Unit:
         """The weight that a micro-batch is expected to have. Every rank scales its losses by the same one."""
 
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)
 
     def gradients(self) -> list[torch.Tensor]:
         return [gradient for parameter in self.parameters() if (gradient := parameter.grad) is not None]
@@ -57,14 +58,14 @@ class Unit:
             torch.nn.utils.clip_grad_norm_(self.parameters(), limit)
 
     def _clip_sparse(self, limit: float) -> None:
-        dense = [g.coalesce().values() if g.is_sparse else g for g in self.gradients()]
+        dense = [stored_values(g) for g in self.gradients()]
         factor = (limit / (torch.nn.utils.get_total_norm(dense) + 1e-6)).clamp(max=1.0)
         for gradient in self.gradients():
             gradient.mul_(factor)
 
     def gradients_finite(self) -> bool:
         """For this rank's share of them. It reads from the device."""
-        parts = [g.coalesce().values() if g.is_sparse else local(g) for g in self.gradients()]
+        parts = [local(stored_values(g)) for g in self.gradients()]
         return not parts or bool(torch.stack([part.isfinite().all() for part in parts]).all())
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +103,10 @@ def multiply_gradients(parameters: Iterable[torch.Tensor], factor: float | torch
         torch._foreach_mul_(gradients, factor)
 
 
-def local(tensor: Any) -> torch.Tensor:
-    """This rank's shard of a distributed tensor, or a plain tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+def stored_values(gradient: torch.Tensor) -> torch.Tensor:
+    """A dense gradient, or a sparse one's values."""
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,21 +1,19 @@
 """When the ModelCheckpoints save and what they keep: one snapshot serves all of them."""
 
 import math
-import os
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from structlit.callbacks.checkpoint import Kept, ModelCheckpoint
 from structlit.checkpoint import folder as folders
-from structlit.checkpoint.manifest import UNFINISHED
 from structlit.checkpoint.plain import encode
-from structlit.errors import StorageError, never_logged, warn
-from structlit.run import named, publish, state
-from structlit.run.folder import folder_of, in_use_marker, is_in_use
+from structlit.errors import never_logged, warn
+from structlit.run import publish, state
+from structlit.run.folder import folder_of
 from structlit.run.saver import Saver
-from structlit.storage import Location, retrying
-from structlit.task.loading import weights_of
+from structlit.run.shelves import Shelves, tidy
+from structlit.storage import Location
+from structlit.weights import weights_of
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -37,17 +35,14 @@ class Checkpoints:
         """Whether the exception came from here, so that saving after it would be in vain, or has been done."""
         self._periods = [p.every_n_train_steps for p in self.policies if p.every_n_train_steps]
         self._due_at: dict[ModelCheckpoint, float] = {}
-        self._taken: set[Location] = set()
+        self._shelves = Shelves()
         self._retiring: list[Location] = []
-        self._dirpaths: list[Location] = []
-        self._crowded: list[Location] = []
-        """The dirpaths that another run was using when this one began."""
-        self._markers: list[Location] = []
 
     @property
-    def primary(self) -> ModelCheckpoint | None:
-        """The one whose best is the run's best."""
-        return next((p for p in self.policies if p.monitor), self.policies[0] if self.policies else None)
+    def newest(self) -> str | None:
+        """The path of the newest checkpoint that any policy keeps."""
+        policy = max((p for p in self.policies if p._kept), key=lambda p: p._kept[-1].sequence, default=None)
+        return policy.last_model_path if policy else None
 
     def place(self, run_dir: Location) -> list[Location]:
         """Tell each policy its folder, and return those that lie outside the default one."""
@@ -56,8 +51,8 @@ class Checkpoints:
         own, *places = self._run.world.broadcast(places, "checkpoint folders")
         for policy, place in zip(self.policies, places, strict=True):
             policy._folder = place
-        self._dirpaths = list({p._folder: None for p in self.policies if p._folder and p._folder != own})
-        return self._dirpaths
+        self._shelves.dirpaths = list({p._folder: None for p in self.policies if p._folder and p._folder != own})
+        return self._shelves.dirpaths
 
     def begin(self, listing: folders.Listing, resumed: dict[str, Any] | None) -> None:
         """Take up what the resumed checkpoint kept, and finish any deletion that a kill cut short."""
@@ -76,16 +71,16 @@ class Checkpoints:
         self.writer.sequence = max((m.sequence for _, m in listing.committed), default=0) + len(listing.damaged)
         retired = {_folder(policy, kept) for policy in self.policies for kept in policy._retired}
         retired -= self._held() | self._pinned()
-        tidy = partial(self._tidy, run_id, [*listing.unfinished, *retired])
-        self._taken, self._crowded = run.world.from_rank_zero(tidy, "checkpoint folders")
+        if run.world.rank == 0:
+            newest = {_folder(policy, policy._kept[-1]) for policy in self.policies if policy._kept}
+            with run.world.long_task():
+                tidy(run_id, [*listing.unfinished, *retired], newest, run.settings.timeout)
+        self._shelves.open(run.world, run_id, {p._folder for p in self.policies if p._folder}, run.settings.timeout)
 
     def _take_up(self, callbacks: dict[str, Any]) -> list[dict[str, Any]]:
         """Give each policy the stored state with its monitor and mode, under whatever key. Returns the others."""
         mine = {key: c for key, c in state.keyed(self._run.callbacks).items() if isinstance(c, ModelCheckpoint)}
         left = {key: s for key, s in callbacks.items() if key in mine or key.startswith("ModelCheckpoint")}
-        for key, stored in left.items():
-            if "mode" not in stored and key.startswith(("ModelCheckpoint[min ", "ModelCheckpoint[max ")):
-                left[key] = stored | {"mode": key.partition("[")[2][:3]}
         unmatched = {}
         for key, policy in mine.items():
             fits = [(s.get("monitor") is None, k != key, k) for k, s in left.items() if policy._ranks_like(s)]
@@ -105,7 +100,7 @@ class Checkpoints:
                 kept.pinned |= (kept.name, kept.sequence) in scored
         paths = sorted(str(folder) for folder, sequence in there if (folder.name, sequence) in scored)
         if paths and self._run.world.rank == 0:
-            monitor, mode = stored.get("monitor"), stored.get("mode", "min")
+            monitor, mode = stored["monitor"], stored["mode"]
             warn(
                 f"The run ranked its checkpoints by {monitor}, but no ModelCheckpoint now has monitor={monitor!r} "
                 f"and mode={mode!r}. Those with a score no longer count as the best, and will never be pruned: "
@@ -114,22 +109,6 @@ class Checkpoints:
 
     def _pinned(self) -> set[Location]:
         return {_folder(p, kept) for p in self.policies for kept in p._kept + p._retired if kept.pinned}
-
-    def _tidy(self, run_id: str, stale: list[Location]) -> tuple[set[Location], list[Location]]:
-        """Returns the names that are taken, and the dirpaths in which another run may take more."""
-        patience = self._run.settings.timeout
-        for folder in stale:
-            retrying(partial(folders.delete, folder, run_id), "delete", folder, patience)
-        for folder in {_folder(policy, policy._kept[-1]) for policy in self.policies if policy._kept}:
-            # A kill just after the commit leaves this behind, and later damage would then pass for a cut-off write.
-            retrying((folder / UNFINISHED).remove, "write", folder, patience)
-        # Before the listing, so that of two runs that start together at least one sees the other.
-        self._markers = [in_use_marker(parent, run_id) for parent in self._dirpaths]
-        for marker in self._markers:
-            retrying(partial(marker.write, run_id.encode()), "write", marker, patience)
-        parents = {policy._folder for policy in self.policies if policy._folder}
-        taken = {parent / name for parent in parents for name in retrying(parent.names, "list", parent, patience)}
-        return taken, [entry.parent for entry in taken if is_in_use(entry) and entry not in self._markers]
 
     def rehearse(self) -> None:
         """Find state that cannot be stored now, and not at the end of the first epoch."""
@@ -208,7 +187,7 @@ class Checkpoints:
             self._keep(wishes, whole=moment == EMERGENCY)
 
     def _keep(self, wishes: dict[ModelCheckpoint, Kept], whole: bool) -> None:
-        self._taken.difference_update(self._retiring)
+        self._shelves.give_back(self._retiring)
         self.writer.sequence += 1
         before = self._held() - self._pinned()
         targets: dict[Location, bool] = {}
@@ -219,7 +198,7 @@ class Checkpoints:
             kept = wishes[policy]
             target = next((folder for folder in targets if folder.parent == policy._folder), None)
             if target is None:
-                target = self._free_name(_folder(policy, kept))
+                target = self._shelves.take(_folder(policy, kept))
                 targets[target] = policy.save_weights_only and not whole
             kept.name, kept.sequence, kept.weights_only = target.name, self.writer.sequence, targets[target]
             policy._add(kept)
@@ -267,19 +246,6 @@ class Checkpoints:
     def _held(self) -> set[Location]:
         return {_folder(policy, kept) for policy in self.policies for kept in policy._kept}
 
-    def _free_name(self, wanted: Location) -> Location:
-        if wanted.parent in self._crowded and self._run.folder is not None:
-            wanted = wanted.parent / f"{wanted.name}-{self._run.folder.run_id[:6]}"
-        folder, version = wanted, 0
-        while folder in self._taken:
-            version += 1
-            folder = wanted.parent / f"{wanted.name}-v{version}"
-        self._taken.add(folder)
-        return folder
-
-    def save_as(self, url: str | os.PathLike[str], weights_only: bool) -> None:
-        named.save_as(self._run, url, weights_only)
-
     def finish(self, weights_only: bool = False) -> None:
         """Wait until the last checkpoint is committed. Every rank must call it."""
         began = time.perf_counter()
@@ -290,11 +256,7 @@ class Checkpoints:
 
     def release(self) -> None:
         self.writer.release()
-        for marker in self._markers:
-            try:
-                retrying(marker.remove, "delete", marker, 0)
-            except StorageError as error:
-                warn(f"{error}. Until it is deleted, other runs add their id to the names in that folder.")
+        self._shelves.close()
 
 
 def _folder(policy: ModelCheckpoint, kept: Kept) -> Location:

@@ -31,8 +31,6 @@ class Display:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self.log = RankLog(before_output=self._erase)
-        self.loaders: dict[str, Any] = {}
-        """The user's loaders by kind, to describe."""
         self._enabled = run.settings.enable_progress_bar and run.world.rank == 0
         self._bar: Any = None
         self._drawn = self._cramped = self._training = False
@@ -46,7 +44,7 @@ class Display:
         run = self._run
         self.close()
         if run.world.rank == 0:
-            self.note(overview.overview(run, self.loaders))
+            self.note(overview.overview(run))
         self._training, self._next = True, 0.0
         self._began = self._last_line = time.perf_counter()
         self._first_step = run.progress.step
@@ -172,7 +170,7 @@ class Display:
 
     def summary(self, usage: Usage) -> None:
         if self._run.world.rank == 0:
-            self.note(overview.summary(self._run, usage, self.loaders.get("train")))
+            self.note(overview.summary(self._run, usage))
 
     def note(self, text: str) -> None:
         self.log.write(text)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from structlit.settings import Settings
 
 RUN_FORMAT_VERSION = 1
-_IN_USE = ".in-use-by-"
 _SAVED_IN = "checkpoints_in"
 
 
@@ -64,15 +63,6 @@ def locate(url: str | os.PathLike[str], settings: "Settings") -> Location:
 
 def folder_of(policy: "ModelCheckpoint | None", run_dir: Location, settings: "Settings") -> Location:
     return run_dir / CHECKPOINTS if policy is None or policy.dirpath is None else locate(policy.dirpath, settings)
-
-
-def in_use_marker(dirpath: Location, run_id: str) -> Location:
-    """A file that is in a dirpath while a run may write there."""
-    return dirpath / f"{_IN_USE}{run_id}"
-
-
-def is_in_use(entry: Location) -> bool:
-    return entry.name.startswith(_IN_USE)
 
 
 def survey(location: Location, checkpoint_folders: list[Location]) -> Survey:

@@ -23,13 +23,13 @@ _ENDINGS = {"max_epochs": "Reached max_epochs", "max_steps": "Reached max_steps"
 _ENDINGS |= {"signal": "Interrupted"}
 
 
-def overview(run: "Run", loaders: Mapping[str, Any]) -> str:
+def overview(run: "Run") -> str:
     world, feed, rounds = run.world, run.feed, run.settings.accumulate_grad_batches
     rows = [("optimizer", _optimizer(run, name)) for name in run.units]
-    sources = _data_loaders(loaders.get("train"))
+    sources = _data_loaders(run.loaders.get("train"))
     rows.append(("training", _data(feed, sources[0][1] if len(sources) == 1 else None)))
     rows += [("", name + _source(one)) for name, one in sources if len(sources) > 1]
-    given = loaders_in(loaders["val"]) if run.val_feeds and "val" in loaders else []
+    given = loaders_in(run.loaders["val"]) if run.val_feeds and "val" in run.loaders else []
     for index, (suffix, val_feed) in enumerate(run.val_feeds):
         name = f"{suffix.lstrip('/')}: " if suffix else ""
         rows.append(("validation", name + _data(val_feed, given[index] if len(given) == len(run.val_feeds) else None)))
@@ -115,7 +115,7 @@ def _source(loader: "DataLoader[Any]") -> str:
     return ", ".join(parts)
 
 
-def summary(run: "Run", usage: Usage, train_loader: Any) -> str:
+def summary(run: "Run", usage: Usage) -> str:
     progress = run.progress
     ending = _ENDINGS.get(run.stop_reason or "", "Asked to stop")
     lines = [f"{ending} after {counted(progress.step, 'step')} and {counted(progress.epoch, 'epoch')}."]
@@ -131,7 +131,7 @@ def summary(run: "Run", usage: Usage, train_loader: Any) -> str:
     held = f", peak memory {' and '.join(peaks)}" + " a process" * (run.world.size > 1) if peaks else ""
     lines.append(f"  {figure(usage.samples / usage.train)} samples/s{held}")
     if usage.data > max(usage.step, _LEAST_WAIT):
-        lines.append(f"Waiting for data took {usage.data / usage.train:.0%} of training. {_advice(run, train_loader)}")
+        lines.append(f"Waiting for data took {usage.data / usage.train:.0%} of training. {_advice(run)}")
     return "\n".join(lines)
 
 
@@ -139,8 +139,8 @@ def _peaks(usage: Usage) -> list[tuple[int | None, str]]:
     return [(usage.device_memory, "on the GPU"), (usage.host_memory, "resident")]
 
 
-def _advice(run: "Run", loader: Any) -> str:
-    loaders = [one for _, one in _data_loaders(loader)]
+def _advice(run: "Run") -> str:
+    loaders = [one for _, one in _data_loaders(run.loaders.get("train"))]
     cores = max(usable_cores() // run.world.local_size, 1)
     if not loaders:
         return "Load it with a DataLoader that has workers, or preprocess it once beforehand."

@@ -79,8 +79,6 @@ class Reporter:
         run, before = self._run, self._before
         policy, planned = run.checkpoint_callback, run.display.planned_steps()
         best = policy._best() if policy else None
-        saving = [each for each in run.checkpoints.policies if each._kept]
-        newest = max(saving, key=lambda each: each._kept[-1].sequence, default=None)
         times = {"total": time.perf_counter() - run.started}
         times |= {name: getattr(usage, name) for name in ("train", "data", "evaluation", "checkpoints")}
         return {
@@ -103,7 +101,7 @@ class Reporter:
                 "checkpoint": plain(policy.best_model_path),
                 "metrics": _numbers(best.metrics),
             },
-            "last_checkpoint": plain(newest.last_model_path) if newest else None,
+            "last_checkpoint": plain(run.checkpoints.newest),
             "evaluations": before.get("evaluations", {}),
             "started": before.get("started", self._began),
             "call_started": self._began,

@@ -8,12 +8,13 @@ from structlit.checkpoint.lightning import LIGHTNING, is_lightning, stand_in_man
 from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.checkpoint.plain import Path
 from structlit.checkpoint.read import Checkpoint, open_manifest, read_checkpoint
-from structlit.checkpoint.shards import Template, is_distributed
+from structlit.checkpoint.shards import Template
+from structlit.dtensor import is_distributed
 from structlit.errors import CheckpointError, ConfigurationError, DamagedCheckpointError, warn
 from structlit.run.adopt import adopt
 from structlit.run.folder import Survey, locate
 from structlit.storage import Location
-from structlit.task.loading import clean_name
+from structlit.weights import clean_name
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

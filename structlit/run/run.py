@@ -27,7 +27,9 @@ from structlit.run.display import Display
 from structlit.run.folder import RunFolder
 from structlit.run.gather import all_gather
 from structlit.run.hooks import Hooks
+from structlit.run.named import save_as
 from structlit.run.recovery import Recovery
+from structlit.run.roster import primary_policy
 from structlit.run.view import TrainerView
 from structlit.run.votes import Votes
 from structlit.settings import Settings
@@ -78,6 +80,8 @@ class Run(TrainerView):
         self.as_configured: dict[str, Any] = {}
         """What the user's code set up before training changed it, to tell edits from progress on a resume."""
         self.manual: Any = None
+        self.loaders: dict[str, Any] = {}
+        """The user's own, under "train", "val", "test" and "predict"."""
         self.val_feeds: list[tuple[str, Feed]] = []
         self.window: Window | None = None
         """The step or evaluation round in progress."""
@@ -189,7 +193,7 @@ class Run(TrainerView):
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
-        return self.checkpoints.primary
+        return primary_policy(self.callbacks)
 
     @property
     def loggers(self) -> list[Logger]:
@@ -207,7 +211,7 @@ class Run(TrainerView):
 
     def save_checkpoint(self, filepath: str | os.PathLike[str], weights_only: bool = False) -> None:
         """Write a checkpoint folder now. Every rank must call it."""
-        self.checkpoints.save_as(filepath, weights_only)
+        save_as(self, filepath, weights_only)
 
     def all_gather(self, data: Any, sync_grads: bool) -> Any:
         return all_gather(self, data, sync_grads)

@@ -10,7 +10,8 @@ from structlit.errors import CheckpointError, warn
 from structlit.metrics import objects
 from structlit.optim.state import load_optimizer_state, optimizer_state
 from structlit.run.hooks import call
-from structlit.task.loading import clean_name, set_weights, weights_of
+from structlit.task.loading import set_weights
+from structlit.weights import clean_name, weights_of
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

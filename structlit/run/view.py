@@ -60,19 +60,19 @@ class TrainerView:
 
     @property
     def train_dataloader(self: Any) -> Any:
-        return self.display.loaders.get("train")
+        return self.loaders.get("train")
 
     @property
     def val_dataloaders(self: Any) -> Any:
-        return self.display.loaders.get("val")
+        return self.loaders.get("val")
 
     @property
     def test_dataloaders(self: Any) -> Any:
-        return self.display.loaders.get("test")
+        return self.loaders.get("test")
 
     @property
     def predict_dataloaders(self: Any) -> Any:
-        return self.display.loaders.get("predict")
+        return self.loaders.get("predict")
 
     @property
     def num_training_batches(self: Any) -> Any:

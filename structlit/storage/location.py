@@ -7,30 +7,13 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from structlit.errors import ConfigurationError
+from structlit.storage.secrets import redact, secrets_of
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _EXTRAS |= {"http": "http", "https": "http"}
-_SECRET_NAME = re.compile(
-    r"(^|_)(password|passwd|secret|credentials?|(api|access|secret|private|account)_?key"
-    r"|(api|access|auth|bearer|hf|hub|sas|session)_?token|connection_string|authorization)$|^token$",
-    re.IGNORECASE,
-)
-_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_string|cookie|sig", re.IGNORECASE)
-# A password may hold slashes, as an AWS secret does. Over HTTP a lone user name is a token; elsewhere it is no secret.
-_LOGIN = re.compile(r"(?<=://)[^/\s:@]*:(?!\d+/)(\S*)@|(?:(?<=http://)|(?<=https://))([^/\s:@]+)@")
-
-
-def names_a_secret(name: str) -> bool:
-    """Whether a hyperparameter or config key is one for a credential. `pad_token` and `sort_key` are not."""
-    return bool(_SECRET_NAME.search(name))
-
-
-def redact(text: str) -> str:
-    """Text with the passwords and query strings of its URLs taken out."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", _LOGIN.sub("", text))
 
 
 @dataclass(frozen=True)
@@ -115,8 +98,7 @@ class Location:
         text = redact(text.replace(self.url, str(self)))
         if self._is_http and (query := self._split()[1]):
             text = text.replace(query, "")
-        logins = [match[1] or match[2] or "" for match in _LOGIN.finditer(self.url)]
-        for secret in _secrets({"url": {"pass": logins + [unquote(login) for login in logins]}, **self.options}):
+        for secret in secrets_of(self.url, self.options):
             text = text.replace(secret, "***")
         return text
 
@@ -197,14 +179,3 @@ class Location:
         filesystem, path = self._resolve()
         if not filesystem.async_impl and filesystem.isdir(path):
             filesystem.rmdir(path)
-
-
-def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _secrets(item, secret or bool(_SECRET_OPTION.search(str(name))))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _secrets(item, secret)
-    elif secret and isinstance(value, str) and len(value) > 3:
-        yield value

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
+from structlit.optim.unit import parameters_of
 from structlit.precision import Precision
 from structlit.strategies.materialise import materialise
 from structlit.strategies.sharded.wrapping import make_whole
@@ -137,9 +138,6 @@ class Strategy:
             tensors = [getattr(part, name) for part, name, steers in self._buffers if steers or everything]
             self._world.broadcast_tensors(tensors, "buffer sync")
 
-    def _end_evaluation(self) -> None:
-        pass
-
     def _keeps_state_of(self, parameter: torch.Tensor) -> bool:
         """Whether this rank holds the parameter's optimizer state."""
         return True
@@ -149,4 +147,4 @@ class Strategy:
 
 
 def trainable(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+    return [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]

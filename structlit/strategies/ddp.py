@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from structlit.checks import check_choice
 from structlit.errors import ConfigurationError
-from structlit.settings import check_choice
+from structlit.optim.unit import parameters_of
 from structlit.strategies.base import Strategy, trainable
 from structlit.strategies.reducer import Reducer
 
@@ -56,7 +57,7 @@ class DDPStrategy(Strategy):
         """The parameters that a reducer answers for, frozen ones too."""
         found: list[torch.Tensor] = list(self._module.parameters()) if optimizer is None else []
         for each in self._optimizers if optimizer is None else [optimizer]:
-            found += [parameter for group in each.param_groups for parameter in group["params"]]
+            found += parameters_of(each)
         return list({id(parameter): parameter for parameter in found}.values())
 
     def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, **options: Any) -> None:
@@ -85,8 +86,7 @@ class DDPStrategy(Strategy):
         if not sync:
             return reducer.backward(loss, inputs, sync=False, **options)
         pulse = self._world.pulse
-        pulse.collectives += 1
-        pulse.last_collective, pulse.waiting = "gradient sync", True
+        pulse.begin_collective("gradient sync")
         cargo, self._cargo, self._synced = self._cargo, [], reducer
         reducer.backward(loss, inputs, sync=True, cargo=cargo, **options)
         pulse.waiting = False

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from structlit.checks import check_whole
 from structlit.errors import ConfigurationError
-from structlit.settings import check_whole
 from structlit.strategies.base import Strategy
 from structlit.strategies.sharded import recompute, units
 from structlit.strategies.sharded.pacing import Pacer

@@ -128,7 +128,7 @@ class Reducer:
         (anchor,) = self._anchor
         anchor.grad = None
         load = anchor.new_tensor([*cargo, *[0.0] * (CARGO - len(cargo))])
-        return torch.autograd.backward([loss, anchor], [options.pop("gradient", None), load], inputs=inputs, **options)
+        return torch.autograd.backward([loss, anchor], [None, load], inputs=inputs, **options)
 
     def unload(self, count: int, ranks: int) -> list[float]:
         """The sums of the last cargo. Averaging has rounded them, so counts are made whole again."""

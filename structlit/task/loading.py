@@ -16,21 +16,7 @@ from structlit.errors import CheckpointError
 from structlit.hparams import Hyperparameters
 from structlit.storage import Location
 from structlit.strategies.materialise import materialise
-
-# These get into the keys of a submodule that the user has compiled or wrapped.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def clean_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def weights_of(module: nn.Module) -> dict[str, Any]:
-    """The module's `state_dict`, without any wrapper's prefix."""
-    raw = module.state_dict()
-    weights = OrderedDict((clean_name(name), value) for name, value in raw.items())
-    weights._metadata = {clean_name(n): v for n, v in getattr(raw, "_metadata", {}).items()}  # type: ignore[attr-defined]
-    return weights
+from structlit.weights import clean_name
 
 
 def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, strict: bool = True) -> None:

@@ -155,8 +155,7 @@ class Pacer:
         self._trail = (self._trail * 1_000_003 + 4 * index + kind) % (2**53 - 111)
         # Not `world.collective`, because on a GPU the backward pass has a thread of its own.
         pulse = self._world.pulse
-        pulse.collectives += 1
-        pulse.last_collective, pulse.waiting = "weight gather" if kind == _GATHER else "gradient sync", True
+        pulse.begin_collective("weight gather" if kind == _GATHER else "gradient sync")
         collective()
         pulse.waiting = False
 

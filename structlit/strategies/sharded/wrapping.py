@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import SGD, Optimizer
 
-from structlit.checkpoint.shards import is_distributed, whole
 from structlit.distributed import World
+from structlit.dtensor import is_distributed, whole
 from structlit.errors import ConfigurationError
 from structlit.optim.fusing import set_fused
 from structlit.strategies.materialise import materialise

@@ -1,0 +1,61 @@
+"""The list of callbacks that a call runs: the user's, the module's, and a ModelCheckpoint."""
+
+from typing import Any
+
+from structlit.callbacks import EMA, Callback, Evaluator, ModelCheckpoint
+from structlit.callbacks.base import as_callbacks
+from structlit.errors import ConfigurationError
+from structlit.run.spelling import check_hook_names
+from structlit.settings import Settings
+from structlit.task import TaskModule
+
+
+def with_checkpointing(given: Any, settings: Settings) -> list[Callback]:
+    callbacks = as_callbacks(given)
+    _check(callbacks)
+    policies = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+    default = next((policy for policy in policies if policy._guesses), None)
+    if settings.fast_dev_run or not settings.enable_checkpointing:
+        if not settings.fast_dev_run and any(policy is not default for policy in policies):
+            raise ConfigurationError("enable_checkpointing=False, but callbacks holds a ModelCheckpoint. Drop one.")
+        return [callback for callback in callbacks if not isinstance(callback, ModelCheckpoint)]
+    if not policies:
+        callbacks.append(default := ModelCheckpoint())
+        default._guesses = ("val_loss", "val/loss")
+    watcher: Any = next((c for c in callbacks if c._monitors and getattr(c, "monitor", None)), None)
+    if default is not None and watcher is not None:
+        default.monitor, default.mode, default._guesses = watcher.monitor, watcher.mode, (watcher.monitor,)
+    return callbacks
+
+
+def configured_callbacks(module: TaskModule, given: list[Callback], fitting: bool) -> list[Any]:
+    """The Engine's callbacks and the module's, which replace those of the same class or of a base class."""
+    own = module.configure_callbacks() or []
+    own = list(own) if isinstance(own, list | tuple) else [own]
+    if not fitting:
+        # A later test must still find the checkpoints that fit has ranked.
+        used = tuple(type(callback) for callback in given if getattr(callback, "_kept", None))
+        own = [callback for callback in own if type(callback) not in used]
+    return [c for c in given if type(c) is Callback or not any(isinstance(new, type(c)) for new in own)] + own
+
+
+def with_inner(callbacks: list[Callback]) -> list[Callback]:
+    return callbacks + [inner for each in callbacks if isinstance(each, Evaluator) for inner in each.callbacks]
+
+
+def _check(callbacks: list[Callback]) -> None:
+    for callback in with_inner(callbacks):
+        check_hook_names(callback)
+    if sum(isinstance(callback, EMA) for callback in callbacks) > 1:
+        raise ConfigurationError(
+            "callbacks holds more than one EMA, but evaluation can use only one average. Keep one."
+        )
+    prefixes = [callback.prefix for callback in callbacks if isinstance(callback, Evaluator)]
+    if shared := [prefix for prefix in prefixes if prefixes.count(prefix) > 1]:
+        raise ConfigurationError(f"Two Evaluators have the prefix {shared[0]!r}. Give each its own.")
+
+
+def primary_policy(callbacks: list[Callback]) -> ModelCheckpoint | None:
+    """The one whose best is the run's best."""
+    policies = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+    return next((policy for policy in policies if policy.monitor), policies[0] if policies else None)
