@@ -13,7 +13,8 @@ import jsonargparse
 
 from structlit.errors import ConfigurationError, nearest
 
-NO_DEFAULT = inspect.Parameter.empty
+NO_DEFAULT = object()
+"""Not `inspect`'s own marker, which Python 3.10 refuses as a field's default."""
 _SHORT_NAMES = (
     "structlit.callbacks",
     "structlit.loggers",
@@ -98,7 +99,9 @@ def _declared(function: Any, skip: int) -> tuple[dict[str, Parameter], bool]:
     except ValueError:
         return {}, True
     named = {
-        each.name: Parameter(_hint(function, each.annotation), each.default, each.default is NO_DEFAULT)
+        each.name: Parameter(_hint(function, each.annotation), required=True)
+        if each.default is each.empty
+        else Parameter(_hint(function, each.annotation), each.default)
         for index, each in enumerate(listed)
         if each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and index >= skip)
     }
@@ -106,7 +109,7 @@ def _declared(function: Any, skip: int) -> tuple[dict[str, Parameter], bool]:
 
 
 def _hint(function: Any, annotation: Any) -> Any:
-    if annotation is NO_DEFAULT:
+    if annotation is inspect.Parameter.empty:
         return Any
     names = getattr(inspect.unwrap(function), "__globals__", {})
     try:
