@@ -49,7 +49,7 @@ class Ours(Work, structlit.TaskModule):
     def on_train_batch_end(self, *args: object) -> None:
         # Real checkpoints are minutes apart, so none waits for the one before. This pause is left out.
         if self.global_step % self.period == self.period - 1:
-            self._run.checkpoints.finish()
+            self.trainer.checkpoints.finish()
 
 
 class Theirs(Work, lightning.LightningModule):

@@ -46,11 +46,12 @@ class Call(Job):
     loaders: list[Any]
     datamodule: DataModule | None
     ckpt_path: CkptPath
+    draws: int | None
 
     def execute(self, world: World, hand_back: bool = False) -> Outcome:
         engine, settings = self.settings, copy.copy(self.settings)
         # Each rank of a launched job has made a name of its own from the clock.
-        run_dir = world.broadcast(engine.run_dir, "name of the run folder")
+        run_dir, draws = world.broadcast((engine.run_dir, self.draws), "name of the run folder")
         settings.run_dir = None if engine.fast_dev_run else run_dir
         if self.stage != "fit" and engine._fitted_seed is not None:
             # A resumed run keeps its stored seed, and with it the random split that `setup` makes.
@@ -59,6 +60,7 @@ class Call(Job):
         run = Run(
             self.stage, settings, world, strategy, self.module, self.datamodule, engine._callbacks, engine._loggers
         )
+        run.draws = draws
         if self.stage == "fit" and (run.max_epochs, settings.max_epochs) == (1, None):
             run.display.note("Training for one epoch. Set max_epochs, max_steps or max_time for more.")
         extras = Extras(run)
@@ -68,7 +70,7 @@ class Call(Job):
         outcome = Outcome(result, run.progress, run.board, run_dir, run.seed, run.votes.signal)
         if hand_back:
             for callback in run.callbacks:
-                callback._release()
+                callback._release(keep=world.local_rank == 0)
             strategy._release()
             outcome.data_state = {} if self.datamodule is None else self.datamodule.state_dict()
         return outcome

@@ -3,7 +3,7 @@
 The steps themselves stay in Python, so `log`, `global_step` and hooks can neither break a graph nor cause a recompile.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -89,3 +89,9 @@ _CODES: dict[type, Any] = {}
 
 def _code_for(kind: type, code: Any) -> Any:
     return _CODES.setdefault(kind, code.replace(co_name=f"call_{kind.__name__}"))
+
+
+def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """A CUDA graph's next replay overwrites the memory that it returned these in."""
+    for parameter in parameters:
+        parameter.grad = None if parameter.grad is None else parameter.grad.clone()

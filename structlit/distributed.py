@@ -166,7 +166,8 @@ class World:
     @contextmanager
     def collective(self, what: str) -> Iterator[None]:
         """Record a collective for the report on a hang."""
-        if threading.get_ident() != self._thread and self.size > 1:
+        # On a GPU, what a backward pass recomputes runs in autograd's thread, while the main one waits for it.
+        if threading.get_ident() != self._thread and self.size > 1 and torch._C._current_graph_task_id() == -1:
             raise RuntimeError(f"The collective '{what}' was issued from a background thread. Call it from a hook.")
         self.pulse.begin_collective(what)
         try:

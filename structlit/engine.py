@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from structlit import rng
 from structlit.call import Call, Outcome, check_call
 from structlit.callbacks import Callback, ModelCheckpoint
+from structlit.callbacks.base import as_callbacks
 from structlit.data import DataModule
 from structlit.errors import ConfigurationError, warn
 from structlit.launch.placement import job_size, launched_as, local_processes, own_node_rank, own_nodes
@@ -49,16 +51,23 @@ class Engine(Settings):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self._strategy = make_strategy(self.strategy, job_size(self))
-        self._callbacks = self.callbacks = with_checkpointing(self.callbacks, self)
-        self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
-        if self._loggers:
-            self.logger = self._loggers[0]  # Ported code reads it there.
-        self._run_dir_is_ours = self.run_dir is None
+        self._loggers: list[Logger] = []
+        self._read_arguments()
+        self._own_run_dir: str | None = None
         self._progress, self._board = Progress(), Board()
         self._fitted: tuple[TaskModule, DataModule | None] | None = None
         self._fitted_seed: int | None = None
+        self._samplings = 0
+
+    def _read_arguments(self) -> None:
+        """Again before each call, because they are attributes that may have been set since."""
+        super().__post_init__()
+        self._strategy = make_strategy(self.strategy, job_size(self))
+        self._callbacks = self.callbacks = with_checkpointing(self.callbacks, self)
+        if self.fast_dev_run or not (self._loggers and self.logger is self._loggers[0]):
+            self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
+        if self._loggers:
+            self.logger = self._loggers[0]  # Ported code reads it there.
 
     def __getstate__(self) -> dict[str, Any]:
         # Or each later call would send the last module to the workers too.
@@ -77,11 +86,11 @@ class Engine(Settings):
 
         `ckpt_path` is "auto" (the newest good checkpoint in `run_dir`, else a fresh start), "last", "best" or a URL.
         """
-        if self._run_dir_is_ours and not self.fast_dev_run:
+        if self.run_dir in (None, self._own_run_dir) and not self.fast_dev_run:
             if ckpt_path == "auto" and self.run_dir is None:
                 warn('ckpt_path="auto" finds nothing to resume without a run_dir, as each run gets a new one. Set it.')
             if ckpt_path not in ("auto", "last", "best") or self.run_dir is None:
-                self.run_dir = new_run_dir()
+                self.run_dir = self._own_run_dir = new_run_dir()
         result: FitResult = self._call("fit", fit, model, [train_dataloaders, val_dataloaders], datamodule, ckpt_path)
         return result
 
@@ -161,12 +170,14 @@ class Engine(Settings):
             datamodule, loaders[0] = loaders[0], None
         check_call(stage, module, loaders, datamodule)
         if defines(module, "configure_callbacks"):
-            merged = configured_callbacks(module, self._callbacks, stage == "fit")
-            self._callbacks = self.callbacks = with_checkpointing(merged, self)
-        call = Call(self, stage, loop, module, loaders, datamodule, ckpt_path)
+            self.callbacks = configured_callbacks(module, as_callbacks(self.callbacks), stage == "fit")
+        self._read_arguments()
+        call = Call(self, stage, loop, module, loaders, datamodule, ckpt_path, self._next_draws(stage))
         reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
         with noting_failure(self) if reports else nullcontext():
             outcome: Outcome = launch(call)
+        if self.run_dir == self._own_run_dir:
+            self._own_run_dir = outcome.run_dir
         self._progress, self._board, self.run_dir = outcome.progress, outcome.board, outcome.run_dir
         if stage == "fit":
             self._fitted, self._fitted_seed = (module, datamodule), outcome.seed
@@ -175,6 +186,15 @@ class Engine(Settings):
         if outcome.signal:
             raise SystemExit(128 + outcome.signal)
         return outcome.result
+
+    def _next_draws(self, stage: str) -> int | None:
+        """The seed of what `test` or `predict` draws. Each call has another, or repeated sampling would be in vain."""
+        if stage not in ("test", "predict"):
+            return None
+        self._samplings += 1
+        if self.seed is None:
+            return int(torch.randint(2**62, (), device="cpu"))
+        return rng.derive(self.seed, "draws", self._samplings)
 
     @property
     def global_step(self) -> int:

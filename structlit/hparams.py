@@ -39,6 +39,7 @@ class HasHyperparameters:
         """
         frame = inspect.currentframe()
         arguments = _init_arguments(self, frame and frame.f_back)
+        args = tuple(each for each in args if each is not None)
         if len(args) == 1 and isinstance(args[0], Mapping | Namespace):
             self._hparams_argument = next((name for name, value in arguments.items() if value is args[0]), None)
             arguments = dict(vars(args[0]) if isinstance(args[0], Namespace) else args[0])

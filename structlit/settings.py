@@ -9,6 +9,7 @@ import torch
 
 from structlit.checks import check_choice, check_count_or_fraction, check_whole, is_real, is_whole, seconds
 from structlit.errors import ConfigurationError
+from structlit.storage import Location
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
@@ -132,6 +133,12 @@ class Settings:
                 "Use gpus for one process on each GPU, or processes to run on the CPU."
             )
         gpu_ids(self)
+
+
+def locate(url: str | os.PathLike[str], settings: Settings) -> Location:
+    """A URL of the user's. If the run folder is remote, `storage_options` are for its kind of storage alone."""
+    place, home = Location.of(url, settings.storage_options), Location.of(settings.run_dir or ".")
+    return place if home.is_local or home.backend == place.backend else Location.of(url)
 
 
 def gpu_ids(settings: Settings) -> list[int]:

@@ -97,8 +97,11 @@ class Callback(Logging):
     def _after_evaluation(self, trainer: Any, pl_module: TaskModule, complete: bool) -> None:
         """A validation or an Evaluator has synced its values: before its end hooks, and `complete` after them."""
 
-    def _release(self) -> None:
-        """In a worker that is about to hand the callback back: keep nothing that needs the other ranks."""
+    def _release(self, keep: bool) -> None:
+        """In a worker that is about to hand the callback back: drop what needs the other ranks.
+
+        Only a node's first rank replies, so only that one has to `keep` anything.
+        """
 
 
 def as_callbacks(given: Any) -> list[Callback]:

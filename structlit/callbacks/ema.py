@@ -140,10 +140,12 @@ class EMA(Callback):
         elif self._raw is not None:
             weights.update({name: tensor for name, tensor in self._raw.items() if name in weights})
 
-    def _release(self) -> None:
+    def _release(self, keep: bool) -> None:
         self._groups = None
         for weights in (self._average, self._raw or {}):
-            weights.update({name: whole(tensor).cpu() for name, tensor in weights.items()})
+            for name, tensor in weights.items():
+                gathered = whole(tensor)
+                weights[name] = gathered.cpu() if keep else tensor
 
 
 def _places(module: nn.Module) -> dict[str, _Place]:

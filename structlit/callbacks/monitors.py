@@ -40,7 +40,8 @@ class LearningRateMonitor(Callback):
     def _values(self, run: Any) -> Iterator[tuple[str, Any]]:
         for name, unit in run.units.items():
             groups = unit.optimizer.param_groups
-            stem = f"lr-{name if len(run.units) > 1 else type(unit.optimizer).__name__}"
+            labels = (each.name for each in run.schedules if each.name and each.scheduler.optimizer is unit.optimizer)
+            stem = next(labels, f"lr-{name if len(run.units) > 1 else type(unit.optimizer).__name__}")
             for number, group in enumerate(groups, 1):
                 key = f"{stem}/{group.get('name', f'pg{number}')}" if len(groups) > 1 or "name" in group else stem
                 if group.get("lr") is not None:

@@ -8,6 +8,7 @@ from structlit.callbacks.base import Callback
 from structlit.callbacks.rows import FORMATS, JSONLines, Row
 from structlit.checks import check_choice
 from structlit.errors import ConfigurationError
+from structlit.settings import locate
 from structlit.storage import Location, redact
 from structlit.storage.draft import Draft
 from structlit.task import TaskModule
@@ -42,7 +43,9 @@ class PredictionWriter(Callback):
 
     def _open(self, run: Any, names: list[str]) -> None:
         """Only rank 0 touches storage, so the ranks need share none."""
-        options = run.settings.storage_options if self.storage_options is None else self.storage_options
+        options = self.storage_options
+        if options is None:
+            options = locate(self.path, run.settings).options
         self.paths, self._files = [], [self._file(name, len(names) > 1, options) for name in names]
         if len({file.url.casefold() for file in self._files}) < len(names):
             raise ConfigurationError(f"Two of the data sets {names} would have the same file name. Rename one.")

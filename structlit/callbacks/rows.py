@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import io
 import json
-import math
 import os
 import uuid
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 
 from structlit.errors import ConfigurationError
+from structlit.layout import json_number
 from structlit.loggers.values import looks_like_a_formula
 
 Row = dict[str, Any]
@@ -91,12 +91,11 @@ def _json(value: Any) -> str:
 
 
 def _spelt_out(value: Any) -> Any:
-    """JSON has no NaN or infinity. These strings are the ones that `float` and JavaScript's `Number` read."""
     if isinstance(value, dict):
         return {name: _spelt_out(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_spelt_out(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return json_number(value) if isinstance(value, float) else value
 
 
 class JSONLines:

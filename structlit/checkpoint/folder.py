@@ -132,7 +132,7 @@ def delete(folder: Location, run_id: str) -> None:
             (folder / name).remove()
     (folder / UNFINISHED).remove()
     if not folder.names():
-        folder.remove_folder()
+        folder.remove_empty_folder()
 
 
 @dataclass
@@ -144,6 +144,8 @@ class Listing:
     damaged: list[tuple[Location, str]] = field(default_factory=list)
     unfinished: list[Location] = field(default_factory=list)
     """Left by a write or a deletion that was cut short."""
+    empty: list[Location] = field(default_factory=list)
+    """A kill just before a write's first file, or just after a deletion's last, leaves one."""
 
 
 def list_checkpoints(*parents: Location) -> Listing:
@@ -158,5 +160,7 @@ def list_checkpoints(*parents: Location) -> Listing:
             # A folder of the user's may well hold a model.pt.
             elif MANIFEST in names or any(_DATA_FILE.fullmatch(name) and name != "model.pt" for name in names):
                 listing.damaged.append((folder, str(error)))
+            elif not names and not folder.is_file():
+                listing.empty.append(folder)
     listing.committed.sort(key=lambda entry: -entry[1].sequence)
     return listing

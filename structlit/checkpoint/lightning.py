@@ -9,7 +9,7 @@ import torch
 
 from structlit.checkpoint import inert
 from structlit.checkpoint.manifest import MANIFEST, Manifest
-from structlit.checkpoint.plain import NotPlain, encode
+from structlit.checkpoint.plain import OWN, NotPlain, encode
 from structlit.errors import CheckpointError, warn
 from structlit.storage import Location, first_contact, retrying
 
@@ -51,7 +51,7 @@ def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
         state
         | {
             "hyper_parameters": {k: v for k, v in hparams.items() if k not in ("_instantiator", "_class_path")},
-            "unsaved_hyper_parameters": unsaved,
+            OWN: {"unsaved_hyper_parameters": unsaved},
             "hparams_name": None if name == "kwargs" else name,
             "epoch": state.get("epoch", 0),
             "global_step": _steps(state),

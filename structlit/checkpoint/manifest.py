@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import math
+import os
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from structlit.errors import CheckpointError, DamagedCheckpointError, too_new
+from structlit.layout import json_number
 from structlit.storage import Location
 
 FORMAT_VERSION = 1
@@ -41,11 +42,6 @@ class Manifest:
         return json.dumps(body | {"sha256": _digest(body)}, indent=1).encode() + b"\n"
 
 
-def json_number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so those are written as strings, which `float` reads back."""
-    return value if math.isfinite(value) else str(value)
-
-
 def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
     try:
@@ -62,6 +58,8 @@ def read_manifest(folder: Location) -> Manifest:
         raise CheckpointError(f"{too_new(folder, 'checkpoint', version, FORMAT_VERSION)} {writer}")
     if checksum != _digest(body):
         raise DamagedCheckpointError(f"{file} is damaged: it does not match its own checksum.")
+    if outside := [name for name in body["files"] if os.path.basename(name) != name]:
+        raise DamagedCheckpointError(f"{file} lists {outside[0]!r}, which is not a file of that folder.")
     body["metrics"] = {name: float(value) for name, value in body["metrics"].items()}
     body["best"] = body["best"] and body["best"] | {"score": float(body["best"]["score"])}
     return Manifest(**{f.name: body[f.name] for f in fields(Manifest)})

@@ -16,6 +16,8 @@ import torch
 from structlit.errors import CheckpointError
 
 Path = tuple[Any, ...]
+OWN, OF_RANKS = "structlit", "structlit_ranks"
+"""The Engine's entries in a checkpoint. The other keys are Lightning's, or free for `on_save_checkpoint`."""
 _TAG = "__structlit__"
 _AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}

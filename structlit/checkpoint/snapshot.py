@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from structlit.checkpoint.plain import Path, encode
+from structlit.checkpoint.plain import OF_RANKS, Path, encode
 from structlit.checkpoint.shards import Piece, as_piece, outlines
 from structlit.errors import CheckpointError
 
 MODEL, OPTIMIZERS, STATE, RANKS = "model.pt", "optimizers.pt", "state.pt", "ranks.pt"
-OWN_FILES = {"state_dict": MODEL, "optimizer_states": OPTIMIZERS, "ranks": RANKS}
+OWN_FILES = {"state_dict": MODEL, "optimizer_states": OPTIMIZERS, OF_RANKS: RANKS}
 """The entries of a checkpoint that have a file to themselves. The rest is in `state.pt`."""
 
 

@@ -20,10 +20,11 @@ from structlit.cli.words import CLASS_PATH
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
 from structlit.rng import seed_everything
-from structlit.run.folder import Survey, new_run_dir, survey
+from structlit.run.folder import Survey, new_run_dir, survey_of
 from structlit.run.hooks import defines
 from structlit.run.spelling import require_step
 from structlit.run.text import printable
+from structlit.settings import locate
 from structlit.storage import Location, retrying
 
 
@@ -94,18 +95,19 @@ def _open_run(plan: Plan, origin: stored.Origin | None, resuming: bool) -> tuple
         if ckpt_path in ("auto", "last", "best"):
             raise ConfigurationError(f"ckpt_path is {ckpt_path!r}, which looks in engine.run_dir. Set that too.")
         settings["run_dir"] = new_run_dir()
-    folder = Location.of(build(settings["run_dir"]), build(settings.get("storage_options")))
-    found = survey(folder, [])
+    engine = _make_engine(plan)
+    found = survey_of(engine, engine._callbacks)
     began_from = origin.ckpt_path if origin else None
     if ckpt_path not in (None, "auto", "last", "best"):
         began_from = Location.of(str(ckpt_path)).url
     if resuming and ckpt_path is None:
         ckpt_path = _to_resume(found, began_from)
-    store = partial(stored.store, folder, plan.sections(), stored.Origin(os.getcwd(), began_from))
+    store = partial(
+        stored.store, locate(str(engine.run_dir), engine), plan.sections(), stored.Origin(os.getcwd(), began_from)
+    )
     if resuming or found.holds_a_run:
-        return _make_engine(plan, _StoreConfig(store)), ckpt_path
-    engine = _make_engine(plan)
-    if engine.is_global_zero:
+        engine.callbacks = [*engine._callbacks, _StoreConfig(store)]
+    elif engine.is_global_zero:
         store()
     return engine, ckpt_path
 
@@ -127,10 +129,7 @@ def _to_evaluate(plan: Plan, engine: Engine) -> str | None:
             "There is no ckpt_path and no run folder to look in, so the module runs with the weights it is built with."
         )
         return None
-    folder = Location.of(engine.run_dir, engine.storage_options)
-    dirpaths = [getattr(engine.checkpoint_callback, "dirpath", None)]
-    found = survey(folder, [Location.of(path, engine.storage_options) for path in dirpaths if path])
-    committed = found.checkpoints.committed
+    committed = survey_of(engine, engine._callbacks).checkpoints.committed
     return "best" if committed and committed[0][1].best else "last"
 
 
@@ -143,7 +142,7 @@ def _show(engine: Engine, metrics: dict[str, float]) -> None:
 
 def _predict(plan: Plan, output: str | None) -> None:
     name = "" if output is None else Location.of(output).name.lower()
-    as_rows, as_tensors = name.endswith((".jsonl", ".json", ".csv")), name.endswith((".pt", ".pth"))
+    as_rows, as_tensors = name.endswith((".jsonl", ".json", ".csv")), name.endswith(".pt")
     if output is not None and not (as_rows or as_tensors):
         raise ConfigurationError(f"The output is {name!r}, but its name must end in .jsonl, .json, .csv or .pt.")
     engine = _make_engine(plan, *([PredictionWriter(output)] if output and as_rows else []))
@@ -157,7 +156,7 @@ def _predict(plan: Plan, output: str | None) -> None:
         return
     paths = [path for writer in writers for path in writer.paths]
     if output and as_tensors:
-        file = Location.of(output, engine.storage_options)
+        file = locate(output, engine)
         retrying(partial(_save, outputs, file), "write", file, engine.timeout)
         paths.append(str(file))
     if paths:

@@ -97,9 +97,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
             needed = None if name == "resume" else "?"
             command.add_argument("run_dir", nargs=needed, metavar="RUN_DIR", help="take the config that fit stored")
         command.option("-c", "--config", action="append", default=[], help="a YAML or JSON file; later ones win")
-        command.option("--print_config", "--print-config", action="store_true", help="print it resolved, and exit")
+        command.option("--print_config", action="store_true", help="print it resolved, and exit")
     for name in ("fit", "resume"):
-        commands[name].option("--then_test", "--then-test", action="store_true", help="then test the best checkpoint")
+        commands[name].option("--then_test", action="store_true", help="then test the best checkpoint")
     commands["predict"].option("-o", "--output", help="a path or URL that ends in .jsonl, .json, .csv or .pt")
 
     for name in ("inspect", "verify", "export"):
@@ -107,21 +107,21 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     commands["inspect"].option("--json", action="store_true", help="print JSON, for scripts")
     export, plot = commands["export"], commands["plot"]
     export.option("-o", "--output", default="model.safetensors", help="a path or URL (default: %(default)s)")
-    export.option("--ckpt_path", "--ckpt-path", choices=["best", "last"], help="of a run (default: best, else last)")
+    export.option("--ckpt_path", choices=["best", "last"], help="of a run (default: best, else last)")
     export.option("--weights", choices=["ema", "raw"], help="(default: ema if the checkpoint has an average)")
     plot.add_argument("runs", nargs="+", metavar="RUN_DIR")
     plot.option("-o", "--output", default="curves.png", help="a path or URL (default: %(default)s)")
     plot.option("-m", "--metric", action="append", default=[], help="a name, or a pattern such as 'val*'; repeatable")
     plot.option("--log", action="store_true", help="a logarithmic y axis")
     for command in commands.values():
-        command.option("--storage_options", "--storage-options", metavar="JSON", help="for the fsspec filesystem")
+        command.option("--storage_options", metavar="JSON", help="for the fsspec filesystem")
     return parser, commands
 
 
 def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
     name = arguments.command
     if missing := [package for package in _NEEDS.get(name, []) if importlib.util.find_spec(package) is None]:
-        raise ConfigurationError(f"{name} needs {missing[0]}, which is missing. Install structlit[cli].")
+        raise ConfigurationError(f"{name} needs {missing[0]}, which is missing. Install structlit's cli extra.")
     from structlit.cli.runs import storage_options
 
     options = storage_options(arguments.storage_options)

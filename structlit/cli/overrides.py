@@ -26,7 +26,6 @@ def split_overrides(words: Sequence[str], flags: Sequence[str]) -> tuple[list[st
             rest.append(word)
             continue
         section, *path = flag[2:].removesuffix("+").split(".")
-        section = section.replace("-", "_")
         if section not in (*SECTIONS, "trainer"):
             match = nearest(section, [*SECTIONS, *(name[2:] for name in flags)], cutoff=0.7)
             fix = f"Did you mean '--{match}'?" if match else f"Name its section too, as in --engine.{section}."

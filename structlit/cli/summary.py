@@ -6,8 +6,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from structlit.checkpoint.manifest import Manifest, json_number
+from structlit.checkpoint.manifest import Manifest
 from structlit.cli.runs import PATIENCE, Source, open_source, read_curves
+from structlit.layout import json_number
 from structlit.run.report import is_live, read_report
 from structlit.run.text import memory, printable, table
 from structlit.storage import Location, retrying

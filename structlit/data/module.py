@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from structlit.data.transfer import to_device
+from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
 
 if TYPE_CHECKING:
@@ -52,6 +53,9 @@ class DataModule(DataHooks, HasHyperparameters):
     trainer: "Trainer | None" = None
     """The call in progress, if there is one."""
 
+    def on_exception(self, exception: BaseException) -> None:
+        """The call has failed. It runs before `teardown`."""
+
     def state_dict(self) -> dict[str, Any]:
         """What to keep in each checkpoint. The position in the epoch is kept without it."""
         return {}
@@ -74,6 +78,11 @@ class DataModule(DataHooks, HasHyperparameters):
 
         Each data set may be a list or dict of them. `loader_options` go to every DataLoader.
         """
+        if cls is not DataModule:
+            raise ConfigurationError(
+                f"from_datasets builds a plain DataModule, so the hooks of {cls.__name__} would be lost. Call "
+                "DataModule.from_datasets, or define the subclass's train_dataloader and the like."
+            )
         options = {"batch_size": batch_size, "num_workers": num_workers, **loader_options}
         return _FromDatasets(train_dataset, val_dataset, test_dataset, predict_dataset, options)
 

@@ -18,6 +18,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from structlit.errors import warn
 from structlit.launch import payload
 from structlit.launch.definitions import Sender
+from structlit.metrics.objects import is_metric
 
 _GONE = object()
 _known: list[Any] = []
@@ -89,7 +90,8 @@ def _is_weight(item: Any) -> bool:
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
     for name, item in vars(owner).items():
         is_hook = name.startswith("_") and ("_hook" in name or name == "_compiled_call_impl")
-        if not (is_hook and isinstance(owner, nn.Module)):
+        # The caller's metric objects stay where they are, as its weights do.
+        if not (is_hook and isinstance(owner, nn.Module)) and not (name == "_device" and is_metric(owner)):
             yield name, item
 
 

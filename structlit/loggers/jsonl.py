@@ -6,8 +6,7 @@ import json
 import re
 from typing import Any
 
-from structlit.checkpoint.manifest import json_number
-from structlit.layout import METRICS
+from structlit.layout import METRICS, json_number
 from structlit.loggers.builtin import InFolder, LoggerContext
 from structlit.loggers.courier import Courier
 from structlit.storage import Appender, Location, retrying

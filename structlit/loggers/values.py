@@ -1,7 +1,6 @@
 """Users' values in the plain forms that files and trackers take."""
 
 import dataclasses
-import math
 import numbers
 import os
 from argparse import Namespace
@@ -9,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from structlit.errors import ConfigurationError
+from structlit.layout import json_number
 from structlit.storage import is_secret, redact
 
 _LONGEST_TEXT = 500
@@ -30,7 +30,7 @@ def plain(value: Any, depth: int = 8) -> Any:
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else str(float(value))
+        return json_number(float(value))
     if isinstance(value, str | os.PathLike):
         return redact(str(value))
     if isinstance(value, Mapping) and depth:

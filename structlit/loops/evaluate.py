@@ -8,12 +8,13 @@ from typing import Any
 
 from structlit import rng
 from structlit.checkpoint.average import use_average
+from structlit.checkpoint.plain import OWN
 from structlit.data.feed import Feed
 from structlit.data.open import open_evaluation_feeds
 from structlit.errors import ConfigurationError
 from structlit.loops import idle
 from structlit.loops.failure import finishing
-from structlit.loops.loaders import feed_context, loader_of, restore_datamodule
+from structlit.loops.loaders import feed_context, loader_of
 from structlit.loops.modes import Change, ema_of, evaluating
 from structlit.loops.output import read_weight
 from structlit.loops.records import open_loggers
@@ -75,6 +76,8 @@ def evaluation_session(
         context = feed_context(run, kind)
         run.val_feeds = [] if context.limit == 0 else open_evaluation_feeds(adapt(loaders), context)
         open_loggers(run, None)
+        if run.draws is not None:
+            rng.seed_everything(rng.derive(run.draws, "rank", run.world.rank))
         yield
 
 
@@ -89,8 +92,9 @@ def _load(run: Run, candidates: resume.Candidates) -> None:
             saved["callbacks"].pop(key, None)
     state.restore_weights(run, saved, checkpoint.folder)
     # Only its own: evaluation may well be given another data module than training had.
-    if saved.get("datamodule_class") == type(run.datamodule).__qualname__:
-        restore_datamodule(run, saved)
+    if saved[OWN].get("datamodule_class") == type(run.datamodule).__qualname__:
+        state.restore_datamodule(run, saved)
+    run.display.note(f"Loaded {checkpoint.folder}, from step {run.progress.step}.")
     if ema := ema_of(run):
         ema._raw = raw
 

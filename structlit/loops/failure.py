@@ -30,11 +30,12 @@ def finishing(run: Run, ending: Callable[[], Hook]) -> Iterator[None]:
 
 
 def fail(run: Run, error: BaseException) -> None:
-    """Announce the call's first exception: to the other ranks, and then to the callbacks."""
+    """Announce the call's first exception: to the other ranks, and then to the hooks."""
     if run.failure is None:
         run.failure = error
         run.world.on_fault(error)
-        guarded(run.hooks.of(run.callbacks, "on_exception"), error)
+        of_data = () if run.datamodule is None else (run.datamodule.on_exception,)
+        guarded(run.hooks.of(run.callbacks, "on_exception") + of_data, error)
 
 
 def guarded(hook: Hook, *args: Any) -> None:

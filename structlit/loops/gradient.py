@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from structlit.compiling import uses_cuda_graphs
+from structlit.compiling import keep_gradients, uses_cuda_graphs
 from structlit.metrics.meter import Weight
 from structlit.optim.unit import Unit
 from structlit.run.recovery import BROKEN
@@ -56,9 +56,7 @@ class Gradient:
             hook(loss)
         run.strategy.backward(loss, self._only, last)
         if not last and uses_cuda_graphs(run.settings.compile, world.device):
-            # A graph's next replay overwrites the memory that it returned these in.
-            for parameter in self._unit.parameters():
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+            keep_gradients(self._unit.parameters())
         for hook in run.hooks.on_after_backward:
             hook()
 

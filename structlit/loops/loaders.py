@@ -15,12 +15,6 @@ from structlit.run.run import Run
 _LOADER_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
 
 
-def restore_datamodule(run: Run, checkpoint: dict[str, Any]) -> None:
-    """Before its loaders are asked for, since its state may hold the split or the shards that they read."""
-    if run.datamodule is not None and checkpoint.get("datamodule"):
-        run.datamodule.load_state_dict(checkpoint["datamodule"])
-
-
 def loader_of(run: Run, given: Any, kind: str) -> Any:
     """The "train", "val", "test" or "predict" loader: as given, or else the data module's or the module's."""
     owners = [owner for owner in (run.datamodule, run.module) if owner is not None]
@@ -40,7 +34,7 @@ def feed_context(run: Run, kind: str) -> FeedContext:
     )
     return FeedContext(
         world=run.world,
-        seed=run.seed,
+        seed=run.seed if run.draws is None else run.draws,
         name=f"{_LOADER_NAMES[kind]} loader",
         training=training,
         limit=getattr(run.settings, f"limit_{kind}_batches"),

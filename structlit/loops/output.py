@@ -48,7 +48,7 @@ def read_weight(output: Any, samples: int) -> Any:
     if weight is None or not samples:
         return samples
     if isinstance(weight, torch.Tensor) and weight.numel() == 1 and on_accelerator(weight):
-        return weight.detach().reshape(()).float()
+        return weight.detach().reshape(()).to(torch.float32, copy=True)
     try:
         number = float(weight)
     except (TypeError, ValueError, RuntimeError):

@@ -13,10 +13,11 @@ from structlit.errors import StorageError, warn
 from structlit.loggers.builtin import LoggerContext
 from structlit.loops.failure import mention
 from structlit.run import report
-from structlit.run.folder import RunFolder, Survey, locate
+from structlit.run.folder import RunFolder, Survey
 from structlit.run.reporter import Reporter, add_evaluation, earlier_report, scrubber, status_of
 from structlit.run.run import Run
 from structlit.run.usage import job_usage, own_usage
+from structlit.settings import locate
 from structlit.storage import Appender, Location, retrying
 
 _FIRST_TRY = 5.0

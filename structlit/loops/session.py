@@ -17,9 +17,11 @@ from structlit.loops.records import recording
 from structlit.metrics.objects import safe_syncing
 from structlit.run import folder, restart
 from structlit.run.hooks import Hook, call
+from structlit.run.lock import locked
 from structlit.run.resume import Candidates, CkptPath
 from structlit.run.run import Run
 from structlit.storage import Location
+from structlit.task import TaskModule
 
 
 @dataclass
@@ -34,10 +36,11 @@ class Start:
 def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
     """Find the run folder and checkpoint, run `setup`, and place the module. Undo it all whatever happens."""
     run.strategy._bind(run.world, run.numerics)
-    start = _open_folder(run, ckpt_path)
-    _seed(run)
     with ExitStack() as stack:
+        start = _open_folder(run, ckpt_path, stack)
+        _seed(run)
         stack.enter_context(_attached(run))
+        _attach_parts(run, stack)
         stack.enter_context(recording(run, start.survey))
         stack.enter_context(_determinism(run.settings.deterministic))
         stack.enter_context(
@@ -50,6 +53,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
             with rng.forked(seed=rng.derive(run.seed, "setup")):
                 call(_data_hooks(run, "setup"))
             run.module._configure_model_once()
+            _attach_parts(run, stack)
             run.numerics.convert(run.module)
             run.strategy.setup(run.module, run.world.device)
         if run.world.rank > 0:
@@ -63,7 +67,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
         yield start
 
 
-def _open_folder(run: Run, ckpt_path: CkptPath) -> Start:
+def _open_folder(run: Run, ckpt_path: CkptPath, stack: ExitStack) -> Start:
     settings, world = run.settings, run.world
     fitting = run.stage == "fit"
     location = None if settings.run_dir is None else Location.of(settings.run_dir, settings.storage_options)
@@ -81,6 +85,7 @@ def _open_folder(run: Run, ckpt_path: CkptPath) -> Start:
         if location is None or survey is None:
             return start, seed, None
         if fitting:
+            stack.enter_context(locked(location))
             return start, seed, folder.claim(location, survey.run_id, seed)
         return start, seed, folder.RunFolder(location, survey.run_id or "")
 
@@ -125,16 +130,24 @@ def _close(run: Run) -> None:
 @contextmanager
 def _attached(run: Run) -> Iterator[None]:
     module, datamodule = run.module, run.datamodule
-    outer, module._run = module._run, run
+    outer, module._trainer = module._trainer, run
     run.progress.step, run.progress.epoch = (0, 0) if run.stage == "fit" else module._counters
     if datamodule is not None:
         datamodule.trainer = run  # type: ignore[assignment]  # A test checks the attributes that TrainerView adds.
     try:
         yield
     finally:
-        module._run, module._counters = outer, (run.progress.step, run.progress.epoch)
+        module._trainer, module._counters = outer, (run.progress.step, run.progress.epoch)
         if datamodule is not None:
             datamodule.trainer = outer
+
+
+def _attach_parts(run: Run, stack: ExitStack) -> None:
+    """A TaskModule inside the module reads the same step, epoch and trainer."""
+    for part in run.module.modules():
+        if isinstance(part, TaskModule) and part._trainer is not run:
+            stack.callback(setattr, part, "_trainer", part._trainer)
+            part._trainer = run
 
 
 @contextmanager

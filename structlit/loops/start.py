@@ -5,11 +5,12 @@ from typing import Any
 
 from structlit.checkpoint.folder import Listing
 from structlit.checkpoint.lightning import LIGHTNING
+from structlit.checkpoint.plain import OF_RANKS, OWN
 from structlit.checkpoint.read import Checkpoint
 from structlit.data.open import open_evaluation_feeds, open_training_feed
 from structlit.errors import ConfigurationError, warn
 from structlit.loops import manual, ported, several, step
-from structlit.loops.loaders import feed_context, loader_of, restore_datamodule
+from structlit.loops.loaders import feed_context, loader_of
 from structlit.loops.records import open_loggers
 from structlit.loops.session import Start
 from structlit.optim.configure import check_automatic, needs_closure, read_optimizers
@@ -94,7 +95,7 @@ class Resumption:
         early = self.resumed and start.candidates.options[0][1].strategy != LIGHTNING
         self._checkpoint: Checkpoint | None = resume.load(run, start.candidates) if early else None
         if self._checkpoint is not None:
-            restore_datamodule(run, self._checkpoint.state())
+            state.restore_datamodule(run, self._checkpoint.state())
 
     def restore(self) -> None:
         """Call it once the loaders and optimizers exist."""
@@ -104,7 +105,7 @@ class Resumption:
         saved = self._restore(first=True)
         same_run = self._checkpoint is not None and run.folder and self._checkpoint.manifest.run_id == run.folder.run_id
         if saved is not None:
-            run.feed.load_state_dict([rank["data"] for rank in saved["ranks"]])
+            run.feed.load_state_dict([rank["data"] for rank in saved[OF_RANKS]])
             state.warn_of_lost_callbacks(run, saved)
             run.display.note(
                 f"Resuming from {self._checkpoint and self._checkpoint.folder} at step {run.progress.step}."
@@ -112,7 +113,7 @@ class Resumption:
         if run.folder is not None:
             run.checkpoints.begin(start.survey.checkpoints if start.survey else Listing(), saved)
         run.checkpoints.rehearse()
-        open_loggers(run, saved["loggers"] if saved and same_run else {})
+        open_loggers(run, saved[OWN]["loggers"] if saved and same_run else {})
         owners = [owner for owner in (run.datamodule, run.module) if owner is not None and owner._log_hparams]
         run.logs.log_hyperparams({name: value for owner in owners for name, value in owner.hparams.items()})
 

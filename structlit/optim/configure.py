@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -26,6 +26,7 @@ class Schedule:
     strict: bool = True
     name: str | None = None
     reduce_on_plateau: bool = False
+    interval_given: bool = field(default=False, init=False)
 
 
 def read_optimizers(returned: Any) -> tuple[dict[str, Optimizer], list[Schedule]]:
@@ -65,7 +66,7 @@ def read_optimizers(returned: Any) -> tuple[dict[str, Optimizer], list[Schedule]
 
 def _schedule(entry: Any, monitor: str | None) -> Schedule:
     options = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
-    _check_keys("An lr_scheduler dict", options, tuple(Schedule.__dataclass_fields__))
+    _check_keys("An lr_scheduler dict", options, tuple(each.name for each in fields(Schedule) if each.init))
     scheduler = options.get("scheduler")
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise ConfigurationError(
@@ -77,21 +78,20 @@ def _schedule(entry: Any, monitor: str | None) -> Schedule:
     schedule = Schedule(**options)
     check_choice("interval", schedule.interval, ("step", "epoch"))
     check_whole("frequency", schedule.frequency, 1)
-    schedule.interval = options.get("interval", "")
+    schedule.interval_given = "interval" in options
     return schedule
 
 
 def check_automatic(schedules: list[Schedule], max_epochs: int, total_steps: float) -> None:
-    """Settle and check the schedules that the Engine is to step."""
+    """Check the schedules that the Engine is to step."""
     for schedule in schedules:
         scheduler, kind = schedule.scheduler, type(schedule.scheduler).__name__
         if schedule.reduce_on_plateau and schedule.monitor is None:
             raise ConfigurationError(
                 f'{kind} needs a metric to watch. Return "lr_scheduler": {{"scheduler": ..., "monitor": "val_loss"}}.'
             )
-        if schedule.interval:
+        if schedule.interval_given:
             continue
-        schedule.interval = "epoch"
         fix = (
             'Return "lr_scheduler": {"scheduler": ..., "interval": "step"}, or say "interval": "epoch" if you mean it.'
         )

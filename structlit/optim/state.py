@@ -1,12 +1,14 @@
 """Optimizer state keyed by parameter name, so that it means the same under every strategy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from structlit.dtensor import is_distributed
 from structlit.errors import CheckpointError
 from structlit.optim.unit import parameters_of
 from structlit.weights import clean_name
@@ -34,9 +36,13 @@ def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 
 def load_optimizer_state(
-    module: nn.Module, optimizer: Optimizer, state: dict[str, Any], keeps: Callable[[torch.Tensor], bool]
+    module: nn.Module,
+    optimizer: Optimizer,
+    state: dict[str, Any],
+    keeps: Callable[[torch.Tensor], bool],
+    weights: Mapping[str, Any],
 ) -> None:
-    """Load the state of the parameters that this rank `keeps`."""
+    """Load the state of the parameters that this rank `keeps`. `weights` are those that were saved with it."""
     _add_later_groups(module, optimizer, state["param_groups"])
     names = parameter_names(module, optimizer)
     parameters = parameters_of(optimizer)
@@ -62,9 +68,30 @@ def load_optimizer_state(
     }
     rest = {key: value for key, value in state.items() if key != "outside"}
     optimizer.load_state_dict(rest | {"state": own, "param_groups": groups})
+    for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
+        if index in own:
+            same_format = getattr(weights.get(name), "dtype", parameter.dtype) == parameter.dtype
+            _refit(optimizer.state[parameter], own[index] if same_format else {}, parameter)
     with torch.no_grad():
         for name, value in state.get("outside", {}).items():
             parameters[place[name]].copy_(value)
+
+
+def _refit(loaded: dict[Any, Any], saved: dict[Any, Any], parameter: torch.Tensor) -> None:
+    """torch casts what it loads to the parameter's dtype, and leaves it in the file's memory format.
+
+    The first would round an optimizer's float32 state of a bfloat16 weight. The second breaks the fused kernels, which
+    walk through a parameter and its moments in one order.
+    """
+    for key, value in loaded.items():
+        if not isinstance(value, torch.Tensor) or key == "step":
+            continue
+        if isinstance(saved.get(key), torch.Tensor) and saved[key].dtype != value.dtype:
+            value = saved[key].to(value.device, copy=True)
+        is_moment = value.shape == parameter.shape and value.layout == torch.strided and not is_distributed(value)
+        if is_moment and value.stride() != parameter.stride():
+            value = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+        loaded[key] = value
 
 
 def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
@@ -74,3 +101,16 @@ def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[dict[
     for group in saved[len(optimizer.param_groups) :]:
         if all(name in parameters and name not in present for name in group["params"]):
             optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """A scheduler that holds another, as a warm-up may hold what follows it, has that object in its `state_dict`."""
+    state = scheduler.state_dict()
+    return {key: scheduler_state(value) if isinstance(value, LRScheduler) else value for key, value in state.items()}
+
+
+def load_scheduler_state(scheduler: Any, state: dict[str, Any]) -> None:
+    inner = {key: value for key, value in scheduler.state_dict().items() if isinstance(value, LRScheduler)}
+    for key in inner.keys() & state.keys():
+        load_scheduler_state(inner[key], state[key])
+    scheduler.load_state_dict(state | inner)

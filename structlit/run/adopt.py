@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from structlit.callbacks import EarlyStopping
-from structlit.checkpoint.plain import copy_to_host, encode
+from structlit.checkpoint.plain import OF_RANKS, OWN, copy_to_host, encode
 from structlit.checkpoint.read import Checkpoint
 from structlit.checkpoint.shards import Assembly, Template
 from structlit.data.open import loaders_in
 from structlit.errors import CheckpointError, warn
 from structlit.optim.state import KERNEL_OPTIONS, parameter_names
 from structlit.progress import Progress
-from structlit.run.state import _rank_state
+from structlit.run.state import rank_state
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -66,7 +66,7 @@ def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str
     if not (place.before_validation or place.at_epoch_end or step == run.max_steps):
         progress.validated_step = step
     progress.seconds = saved["callbacks"].pop("Timer", {}).get("time_elapsed", {}).get("train", 0.0)
-    own = copy_to_host(_rank_state(run), ("ranks",))
+    own = rank_state(run)
     if place.at_epoch_end:
         plateau = run.manual is None and any(s.reduce_on_plateau and s.interval == "epoch" for s in run.schedules)
         run.epoch_end_owed = not place.epoch_closed and (plateau or place.before_epoch_hooks)
@@ -74,22 +74,25 @@ def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str
         # The file holds no gradients, so a window that was half done starts again.
         progress.epoch_steps = place.batches // run.settings.accumulate_grad_batches
         own["data"] = _data_position(run, place.epoch, progress.epoch_steps, file)
+    datamodule = saved.get(type(run.datamodule).__qualname__, {})
     states = dict(zip(run.units, saved["optimizer_states"], strict=True))
     return {
         # Under Lightning's WeightAveraging, "state_dict" holds the average.
         "state_dict": saved.get("current_model_state", saved["state_dict"]),
         "optimizer_states": {name: _by_name(run, name, state) for name, state in states.items()},
-        "item_weights": dict.fromkeys(run.units),
-        "scaler": saved.get("MixedPrecision") or saved.get("MixedPrecisionPlugin", {}),
-        "progress": progress.state_dict(),
-        "metrics": run.board.state_dict(),
-        "loggers": {},
-        "manual": {},
-        "as_configured": _as_configured(run, saved, states),
-        "switched": {"training": {}, "requires_grad": {}},
-        "datamodule": saved.get(type(run.datamodule).__qualname__, {}),
         "callbacks": _callbacks(run, saved["callbacks"], place, step),
-        "ranks": [own] * run.world.size,
+        OWN: {
+            "item_weights": dict.fromkeys(run.units),
+            "scaler": saved.get("MixedPrecision") or saved.get("MixedPrecisionPlugin", {}),
+            "progress": progress.state_dict(),
+            "metrics": run.board.state_dict(),
+            "loggers": {},
+            "manual": {},
+            "as_configured": _as_configured(run, saved, states),
+            "switched": {"training": {}, "requires_grad": {}},
+            "datamodule": datamodule,
+        },
+        OF_RANKS: [own | {"datamodule": datamodule}] * run.world.size,
     }
 
 
@@ -120,7 +123,7 @@ def _data_position(run: "Run", epoch: int, steps: int, file: object) -> dict[str
         for _ in range(steps):
             feed.take(run.settings.accumulate_grad_batches)
             run.world.pulse.beats += 1
-    position: dict[str, Any] = copy_to_host(feed.state_dict(), ("ranks",))
+    position: dict[str, Any] = copy_to_host(feed.state_dict(), (OF_RANKS,))
     feed.reset()
     return position
 

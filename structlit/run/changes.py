@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from structlit.checkpoint.plain import copy_to_host, encode
+from structlit.checkpoint.plain import OWN, copy_to_host, encode
 from structlit.errors import warn
-from structlit.optim.state import KERNEL_OPTIONS
+from structlit.optim.state import KERNEL_OPTIONS, scheduler_state
 from structlit.run.state import storable
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def as_configured(run: "Run") -> dict[str, Any]:
             name: [{k: v for k, v in group.items() if k not in _NOT_OPTIONS} for group in unit.optimizer.param_groups]
             for name, unit in run.units.items()
         },
-        "schedulers": [schedule.scheduler.state_dict() for schedule in run.schedules],
+        "schedulers": [scheduler_state(schedule.scheduler) for schedule in run.schedules],
         "hparams": storable(run.module.hparams)[0],
         "data_hparams": {} if run.datamodule is None else storable(run.datamodule.hparams)[0],
     }
@@ -36,7 +36,7 @@ def as_configured(run: "Run") -> dict[str, Any]:
 
 def settle_changes(run: "Run", checkpoint: dict[str, Any], new: dict[str, Any], report: bool) -> None:
     """Edit `checkpoint` to what `resume_with` asks for, given the set-up that the code has just made."""
-    old, take_new = checkpoint["as_configured"], run.settings.resume_with == "new"
+    old, take_new = checkpoint[OWN]["as_configured"], run.settings.resume_with == "new"
     if old["kinds"] != new["kinds"]:
         return
     changes = [
@@ -98,6 +98,8 @@ def _settle_scheduler(before: dict[str, Any], after: dict[str, Any], live: dict[
         if key == "_schedulers":
             for index, (old, new) in enumerate(zip(before[key], after[key], strict=False)):
                 lines += _settle_scheduler(old, new, live[key][index] if live else {}, kind)
+        elif isinstance(after[key], dict) and "last_epoch" in after[key]:
+            lines += _settle_scheduler(before[key], after[key], live[key] if live else {}, f"{kind}.{key}")
         elif key != "_last_lr":
             live.update({key: after[key]} if live else {})
             lines += (

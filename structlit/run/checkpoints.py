@@ -71,11 +71,13 @@ class Checkpoints:
         self.writer.sequence = max((m.sequence for _, m in listing.committed), default=0) + len(listing.damaged)
         retired = {_folder(policy, kept) for policy in self.policies for kept in policy._retired}
         retired -= self._held() | self._pinned()
+        stale = [*listing.unfinished, *listing.empty, *retired]
         if run.world.rank == 0:
             newest = {_folder(policy, policy._kept[-1]) for policy in self.policies if policy._kept}
             with run.world.long_task():
-                tidy(run_id, [*listing.unfinished, *retired], newest, run.settings.timeout)
-        self._shelves.open(run.world, run_id, {p._folder for p in self.policies if p._folder}, run.settings.timeout)
+                tidy(run_id, stale, newest, run.settings.timeout)
+        parents = {policy._folder for policy in self.policies if policy._folder}
+        self._shelves.open(run.world, run_id, parents, stale, run.settings.timeout)
 
     def _take_up(self, callbacks: dict[str, Any]) -> list[dict[str, Any]]:
         """Give each policy the stored state with its monitor and mode, under whatever key. Returns the others."""
@@ -151,8 +153,8 @@ class Checkpoints:
     def _check_names(self) -> None:
         logged = self._run.board.values
         for policy in self.policies:
-            if policy.monitor is not None and policy.monitor not in logged and not policy._guesses:
-                raise never_logged("ModelCheckpoint", policy.monitor, logged)
+            if policy.monitor not in (None, "epoch", "step", *logged) and not policy._guesses:
+                raise never_logged("ModelCheckpoint", str(policy.monitor), logged)
             for _, key, _, _ in policy._fields:
                 if key not in (None, "epoch", "step", *logged):
                     raise never_logged("ModelCheckpoint's filename", str(key), logged)
@@ -229,6 +231,7 @@ class Checkpoints:
             policy.monitor = next((name for name in policy._guesses if name in board.summaries), None)
         monitor = policy.monitor or ""
         score = board.values[monitor] if board.steps.get(monitor) == progress.step else None
+        score = {"step": float(progress.step), "epoch": float(run.last_epoch)}.get(monitor, score)
         # By repr, which is equal for two NaNs.
         if any(kept.step == progress.step and repr(kept.score) == repr(score) for kept in policy._kept):
             score = None  # It has been ranked already, with the same weights.

@@ -1,22 +1,20 @@
 """The run folder: whose it is, and whether all ranks can use it."""
 
 import json
-import os
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from structlit.callbacks.checkpoint import ModelCheckpoint
 from structlit.checkpoint.folder import Listing, list_checkpoints, marked_by
 from structlit.distributed import World
 from structlit.errors import ConfigurationError, StorageError, too_new, warn
 from structlit.layout import CHECKPOINTS, METRICS, RUN_FILE
+from structlit.settings import Settings, locate
 from structlit.storage import Location, first_contact, read_appended
-
-if TYPE_CHECKING:
-    from structlit.callbacks.checkpoint import ModelCheckpoint
-    from structlit.settings import Settings
 
 RUN_FORMAT_VERSION = 1
 _SAVED_IN = "checkpoints_in"
@@ -55,13 +53,7 @@ def new_run_dir() -> str:
     return f"{stem}_{uuid.uuid4().hex[:4]}"
 
 
-def locate(url: str | os.PathLike[str], settings: "Settings") -> Location:
-    """A URL of the user's. If the run folder is remote, `storage_options` are for its kind of storage alone."""
-    place, home = Location.of(url, settings.storage_options), Location.of(settings.run_dir or ".")
-    return place if home.is_local or home.backend == place.backend else Location.of(url)
-
-
-def folder_of(policy: "ModelCheckpoint | None", run_dir: Location, settings: "Settings") -> Location:
+def folder_of(policy: ModelCheckpoint | None, run_dir: Location, settings: Settings) -> Location:
     return run_dir / CHECKPOINTS if policy is None or policy.dirpath is None else locate(policy.dirpath, settings)
 
 
@@ -83,6 +75,7 @@ def survey(location: Location, checkpoint_folders: list[Location]) -> Survey:
         listing.committed = [entry for entry in listing.committed if entry[1].run_id == run_id]
         listing.damaged = [entry for entry in listing.damaged if run_id or entry[0].parent == home]
         listing.unfinished = [f for f in listing.unfinished if f.parent == home or marked_by(f) in (run_id, "")]
+        listing.empty = [folder for folder in listing.empty if folder.parent == home]
         metrics = location / METRICS
         has_metrics = metrics.exists() and bool(metrics.size() or read_appended(metrics))
         return Survey(run_id, listing, has_metrics, None if listing.committed else (record or {}).get(_SAVED_IN))
@@ -91,6 +84,15 @@ def survey(location: Location, checkpoint_folders: list[Location]) -> Survey:
         return first_contact(look, "read run_dir", location)
     except StorageError as error:
         raise ConfigurationError(f"{error}. {_fix(location)}") from None
+
+
+def survey_of(settings: Settings, callbacks: Sequence[object]) -> Survey:
+    """The run folder of an Engine that has one, with the dirpaths of its callbacks."""
+    assert settings.run_dir is not None
+    run_dir = locate(settings.run_dir, settings)
+    return survey(
+        run_dir, [folder_of(each, run_dir, settings) for each in callbacks if isinstance(each, ModelCheckpoint)]
+    )
 
 
 def _read_record(location: Location) -> dict[str, Any] | None:

@@ -29,12 +29,13 @@ def defines(owner: object, name: str) -> bool:
 def taking(function: Callable[..., Any], count: int, usual: int | None = None) -> Callable[..., Any]:
     """`function`, callable with `count` arguments although it may leave out the last ones.
 
-    One that takes `*args` gets the `usual` number.
+    It gets more than the `usual` number only if it needs them: a further one with a default may mean something else.
     """
-    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-    accepted = sum(kind in (kind.POSITIONAL_ONLY, kind.POSITIONAL_OR_KEYWORD) for kind in kinds)
-    if inspect.Parameter.VAR_POSITIONAL in kinds:
-        accepted = max(accepted, count if usual is None else usual)
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    accepted = max(count if usual is None else usual, sum(each.default is each.empty for each in named))
+    if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        accepted = min(accepted, len(named))
     return function if accepted >= count else lambda *args: function(*args[:accepted])
 
 

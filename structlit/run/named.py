@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from structlit.callbacks import Callback, ModelCheckpoint
+from structlit.callbacks import Callback
 from structlit.checkpoint import folder as folders
 from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, Manifest
 from structlit.checkpoint.snapshot import OPTIMIZERS, RANKS
 from structlit.errors import CheckpointError, ConfigurationError
 from structlit.run import publish
-from structlit.run.folder import folder_of, locate, survey
+from structlit.run.folder import survey_of
 from structlit.run.gather import refuse_after_failure
-from structlit.settings import Settings
+from structlit.settings import Settings, locate
 from structlit.storage import Location, retrying
 
 if TYPE_CHECKING:
@@ -67,9 +67,7 @@ def copy_out(
     """`Engine.save_checkpoint`, when no call is live: copy the run's checkpoint of `step`, verifying each file."""
     found = []
     if settings.run_dir is not None:
-        run_dir = locate(settings.run_dir, settings)
-        dirpaths = [folder_of(each, run_dir, settings) for each in callbacks if isinstance(each, ModelCheckpoint)]
-        committed = survey(run_dir, dirpaths).checkpoints.committed
+        committed = survey_of(settings, callbacks).checkpoints.committed
         found = [(f, m) for f, m in committed if m.step == step and (weights_only or not m.weights_only)]
     if not found:
         raise CheckpointError(
@@ -94,8 +92,6 @@ def copy_out(
 def _copy(source: Location, manifest: Manifest, target: Location, patience: float | None) -> None:
     retrying(partial(folders.begin, target, manifest.run_id), "write", target, patience)
     for name in manifest.files:
-        if os.path.basename(name) != name:
-            raise CheckpointError(f"{source / MANIFEST} lists {name!r}, which is not a file of that folder.")
         data = retrying(partial(folders.read_file, source, manifest, name), "read", source / name, patience)
         retrying(partial((target / name).write, data), "write", target / name, patience)
     retrying(partial(folders.commit, target, manifest), "commit", target, patience)

@@ -83,6 +83,10 @@ ENGINE_ATTRIBUTES = {
     "default_root_dir": "Use run_dir.",
     "lightning_module": "The trained weights are in the module that you passed.",
     "model": "The trained weights are in the module that you passed.",
+    "datamodule": "Use the one that you passed.",
+    "optimizers": "They exist only during fit: read trainer.optimizers in a hook.",
+    "early_stopping_callback": "Use the one that you passed.",
+    "interrupted": "A signal ends the script with SystemExit. For the rest, see stop_reason in the result of fit.",
 }
 
 

@@ -12,6 +12,10 @@ FORMAT_VERSION = 1
 UPDATE_EVERY = 15.0
 
 
+class DamagedReportError(ConfigurationError):
+    """Unlike one of a newer format, such a report may be written over."""
+
+
 def read_report(run_dir: Location) -> dict[str, Any] | None:
     """The report, or None if the folder has none. A metric that is not finite is a string, which `float` reads."""
     file = run_dir / REPORT
@@ -21,7 +25,7 @@ def read_report(run_dir: Location) -> dict[str, Any] | None:
         report: dict[str, Any] = json.loads(file.read())
         version = int(report["format_version"])
     except (ValueError, KeyError, TypeError):
-        raise ConfigurationError(f"{file} is damaged, or not one that structlit wrote. Delete it.") from None
+        raise DamagedReportError(f"{file} is damaged, or not one that structlit wrote. Delete it.") from None
     if version > FORMAT_VERSION:
         raise ConfigurationError(too_new(file, "report", version, FORMAT_VERSION))
     return report

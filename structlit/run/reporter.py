@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from structlit._version import __version__
-from structlit.checkpoint.manifest import json_number
 from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
 from structlit.launch.faults import is_echo
 from structlit.launch.placement import own_cpus
-from structlit.layout import REPORT
+from structlit.layout import REPORT, json_number
 from structlit.loggers.values import plain
 from structlit.run import report
 from structlit.run.folder import RunFolder, now
@@ -145,7 +144,7 @@ def earlier_report(folder: RunFolder, patience: float | None) -> dict[str, Any] 
     location = folder.location
     try:
         found = retrying(lambda: report.read_report(location), "read", location / REPORT, patience)
-    except ConfigurationError:
+    except report.DamagedReportError:
         warn(f"{location / REPORT} cannot be read as a report, so what it said of earlier calls is left out.")
         return None
     return found if found and found.get("run_id") == folder.run_id else None

@@ -12,7 +12,8 @@ from structlit.checkpoint.shards import Template
 from structlit.dtensor import is_distributed
 from structlit.errors import CheckpointError, ConfigurationError, DamagedCheckpointError, warn
 from structlit.run.adopt import adopt
-from structlit.run.folder import Survey, locate
+from structlit.run.folder import Survey
+from structlit.settings import locate
 from structlit.storage import Location
 from structlit.weights import clean_name
 

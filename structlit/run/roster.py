@@ -2,12 +2,31 @@
 
 from typing import Any
 
-from structlit.callbacks import EMA, Callback, Evaluator, ModelCheckpoint
+from structlit.callbacks import EMA, Callback, EarlyStopping, Evaluator, ModelCheckpoint
 from structlit.callbacks.base import as_callbacks
-from structlit.errors import ConfigurationError
+from structlit.errors import ConfigurationError, warn
 from structlit.run.spelling import check_hook_names
 from structlit.settings import Settings
 from structlit.task import TaskModule
+
+_NOT_THE_WORK = (
+    (
+        EarlyStopping,
+        ("on_validation_end", "_run_early_stopping_check", "_evaluate_stopping_criteria"),
+        "sets trainer.should_stop",
+    ),
+    (
+        ModelCheckpoint,
+        (
+            "on_validation_end",
+            "on_train_epoch_end",
+            "on_train_batch_end",
+            "_save_checkpoint",
+            "_should_skip_saving_checkpoint",
+        ),
+        "calls trainer.save_checkpoint",
+    ),
+)
 
 
 def with_checkpointing(given: Any, settings: Settings) -> list[Callback]:
@@ -46,6 +65,7 @@ def with_inner(callbacks: list[Callback]) -> list[Callback]:
 def _check(callbacks: list[Callback]) -> None:
     for callback in with_inner(callbacks):
         check_hook_names(callback)
+        _check_subclass(callback)
     if sum(isinstance(callback, EMA) for callback in callbacks) > 1:
         raise ConfigurationError(
             "callbacks holds more than one EMA, but evaluation can use only one average. Keep one."
@@ -53,6 +73,17 @@ def _check(callbacks: list[Callback]) -> None:
     prefixes = [callback.prefix for callback in callbacks if isinstance(callback, Evaluator)]
     if shared := [prefix for prefix in prefixes if prefixes.count(prefix) > 1]:
         raise ConfigurationError(f"Two Evaluators have the prefix {shared[0]!r}. Give each its own.")
+
+
+def _check_subclass(callback: Callback) -> None:
+    """In Lightning these methods do the work, so a subclass can put it off by not calling them."""
+    for base, names, fix in _NOT_THE_WORK:
+        for name in names if isinstance(callback, base) else ():
+            if getattr(type(callback), name, None) is not getattr(base, name, None):
+                warn(
+                    f"{type(callback).__name__}.{name} cannot change what {base.__name__} does, as it could in "
+                    f"Lightning. Write a Callback of your own that {fix}."
+                )
 
 
 def primary_policy(callbacks: list[Callback]) -> ModelCheckpoint | None:

@@ -41,6 +41,8 @@ from structlit.task import TaskModule
 class Run(TrainerView):
     # The loops set these as the call gets under way.
     seed: int
+    draws: int | None = None
+    """In `test` and `predict`, the seed of this call's own random numbers."""
     feed: Feed
     prepare_batch: Callable[[Any, int], Any] | None
     """Moves and casts a batch; None when there is nothing to do."""

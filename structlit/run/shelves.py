@@ -23,8 +23,13 @@ class Shelves:
         """The dirpaths that another run was using when this one began."""
         self._markers: list[Location] = []
 
-    def open(self, world: World, run_id: str, parents: set[Location], patience: float | None) -> None:
-        """Learn which names are taken. Every rank must call it."""
+    def open(
+        self, world: World, run_id: str, parents: set[Location], cleared: list[Location], patience: float | None
+    ) -> None:
+        """Learn which names are taken. Some stores go on listing a folder that has been `cleared`.
+
+        Every rank must call it.
+        """
 
         def look() -> tuple[set[Location], list[Location]]:
             # Before the listing, so that of two runs that start together at least one sees the other.
@@ -32,6 +37,7 @@ class Shelves:
             for marker in self._markers:
                 retrying(partial(marker.write, run_id.encode()), "write", marker, patience)
             taken = {parent / name for parent in parents for name in retrying(parent.names, "list", parent, patience)}
+            taken -= {folder for folder in cleared if not retrying(folder.names, "list", folder, patience)}
             return taken, [e.parent for e in taken if e.name.startswith(_IN_USE) and e not in self._markers]
 
         self._run_id = run_id

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from structlit import rng
 from structlit.callbacks import Callback, ModelCheckpoint
-from structlit.checkpoint.plain import NotPlain, copy_to_host, encode
+from structlit.checkpoint.plain import OF_RANKS, OWN, NotPlain, copy_to_host, encode
 from structlit.errors import CheckpointError, warn
 from structlit.metrics import objects
-from structlit.optim.state import load_optimizer_state, optimizer_state
+from structlit.optim.state import load_optimizer_state, load_scheduler_state, optimizer_state, scheduler_state
 from structlit.run.hooks import call
 from structlit.task.loading import set_weights
 from structlit.weights import clean_name, weights_of
@@ -21,19 +21,22 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
     """The checkpoint, sharing its tensors with the live run. Every rank must call it."""
     module = run.module
     hparams, unsaved = storable(module.hparams)
+    own: dict[str, Any] = {"unsaved_hyper_parameters": unsaved}
     checkpoint: dict[str, Any] = {
         "epoch": run.last_epoch,
         "global_step": run.progress.step,
         "state_dict": weights_of(module),
         "hyper_parameters": hparams,
-        "unsaved_hyper_parameters": unsaved,
         "hparams_name": module._hparams_argument,
         "callbacks": {key: state for key, c in keyed(run.callbacks).items() if (state := c.state_dict())},
     }
+    reserved: dict[str, Any] = {OWN: own}
     if not weights_only:
         checkpoint |= {
             "optimizer_states": {name: optimizer_state(module, unit.optimizer) for name, unit in run.units.items()},
-            "lr_schedulers": [schedule.scheduler.state_dict() for schedule in run.schedules],
+            "lr_schedulers": [scheduler_state(schedule.scheduler) for schedule in run.schedules],
+        }
+        own |= {
             "item_weights": {name: unit.item_weight for name, unit in run.units.items()},
             "scaler": run.numerics.state_dict(),
             "progress": run.progress.state_dict() | {"seconds": run.train_seconds},
@@ -45,10 +48,11 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
             "datamodule": {} if run.datamodule is None else run.datamodule.state_dict(),
             "datamodule_class": type(run.datamodule).__qualname__,
         }
-        own = copy_to_host(_rank_state(run), ("ranks",))
-        ranks = run.world.gather(own, "rank states")
+        reserved[OF_RANKS] = run.world.gather(rank_state(run), "rank states")
     call(run.hooks.on_save_checkpoint, checkpoint)
-    return checkpoint if weights_only else checkpoint | {"ranks": ranks}
+    if taken := checkpoint.keys() & {OWN, OF_RANKS}:
+        raise CheckpointError(f"on_save_checkpoint added the key {taken.pop()!r}, which the Engine needs. Use another.")
+    return checkpoint | reserved
 
 
 def storable(hparams: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -72,14 +76,30 @@ def keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     }
 
 
-def _rank_state(run: "Run") -> dict[str, Any]:
+def rank_state(run: "Run") -> dict[str, Any]:
+    """A copy, on the host, of what differs between ranks."""
     metrics = objects.find_metrics(run.module)
-    return {
+    state = {
         "rng": run.training_rng or rng.get_state(run.world.device),
         "data": run.feed.state_dict(),
         "meters": run.train_meters.state_dict(metrics),
         "metric_objects": objects.copy_state(metrics),
     }
+    if run.datamodule is not None and run.world.rank > 0:
+        state["datamodule"] = run.datamodule.state_dict()
+    copied: dict[str, Any] = copy_to_host(state, (OF_RANKS,))
+    return copied
+
+
+def restore_datamodule(run: "Run", checkpoint: dict[str, Any]) -> None:
+    """Before its loaders are asked for, since its state may hold the split or the shards that they read.
+
+    On the same number of ranks, each gets its own state back. Otherwise all get rank 0's.
+    """
+    ranks = checkpoint.get(OF_RANKS, ())
+    source = ranks[run.world.rank] if run.world.rank > 0 and len(ranks) == run.world.size else checkpoint[OWN]
+    if run.datamodule is not None and source.get("datamodule"):
+        run.datamodule.load_state_dict(source["datamodule"])
 
 
 def switches(run: "Run") -> dict[str, dict[str, bool]]:
@@ -117,20 +137,20 @@ def restore(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
     """All that training needs, but for the data position, which is loaded once and by itself."""
     restore_weights(run, checkpoint, source)
     _restore_optimizers(run, checkpoint)
-    run.numerics.load_state_dict(checkpoint["scaler"])
-    run.progress.load_state_dict(checkpoint["progress"])
-    run.board.load_state_dict(checkpoint["metrics"])
-    if run.datamodule is not None and checkpoint["datamodule"]:
-        run.datamodule.load_state_dict(checkpoint["datamodule"])
+    own = checkpoint[OWN]
+    run.numerics.load_state_dict(own["scaler"])
+    run.progress.load_state_dict(own["progress"])
+    run.board.load_state_dict(own["metrics"])
+    restore_datamodule(run, checkpoint)
     parts, parameters = dict(run.module.named_modules()), dict(run.module.named_parameters())
     for owners, kind in ((parts, "training"), (parameters, "requires_grad")):
         for name, owner in owners.items():
-            if (on := checkpoint["switched"][kind].get(clean_name(name))) is not None:
+            if (on := own["switched"][kind].get(clean_name(name))) is not None:
                 setattr(owner, kind, on)
-    if run.manual is not None and checkpoint["manual"]:
-        run.manual.load_state_dict(checkpoint["manual"])
+    if run.manual is not None and own["manual"]:
+        run.manual.load_state_dict(own["manual"])
 
-    world, ranks = run.world, checkpoint["ranks"]
+    world, ranks = run.world, checkpoint[OF_RANKS]
     # On another number of ranks, each old rank's sums go to exactly one new rank.
     mine, metrics = ranks[world.rank :: world.size], objects.find_metrics(run.module)
     run.train_meters.load_state_dict([state["meters"] for state in mine], metrics)
@@ -142,19 +162,22 @@ def restore(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
 
 
 def _restore_optimizers(run: "Run", checkpoint: dict[str, Any]) -> None:
-    optimizers, schedulers = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
-    saved = checkpoint["as_configured"]["kinds"]
+    """An `on_load_checkpoint` that empties the optimizers' or the schedulers' entry asks for fresh ones."""
+    optimizers, schedulers = checkpoint.get("optimizer_states"), checkpoint.get("lr_schedulers")
+    saved = checkpoint[OWN]["as_configured"]["kinds"]
     if saved != run.as_configured["kinds"]:
         raise CheckpointError(
             f"The checkpoint has {saved}, but configure_optimizers now returns {run.as_configured['kinds']}. "
             "Restore the set-up, or start from the weights alone with module.load_weights(url)."
         )
     for name, unit in run.units.items():
-        load_optimizer_state(run.module, unit.optimizer, optimizers[name], run.strategy._keeps_state_of)
-        unit.item_weight = checkpoint["item_weights"][name]
+        if optimizers:
+            keeps = run.strategy._keeps_state_of
+            load_optimizer_state(run.module, unit.optimizer, optimizers[name], keeps, checkpoint["state_dict"])
+        unit.item_weight = checkpoint[OWN]["item_weights"][name]
         unit.optimizer._opt_called = True  # type: ignore[attr-defined]
-    for schedule, state in zip(run.schedules, schedulers, strict=True):
-        schedule.scheduler.load_state_dict(state)
+    for schedule, state in zip(run.schedules, schedulers, strict=True) if schedulers else ():
+        load_scheduler_state(schedule.scheduler, state)
 
 
 def warn_of_lost_callbacks(run: "Run", checkpoint: dict[str, Any]) -> None:

@@ -76,7 +76,7 @@ class Appender:
         for part in parts:
             part.remove()
         if parts and not _parts(self._file).names():
-            _parts(self._file).remove_folder()
+            _parts(self._file).remove_empty_folder()
 
     def append(self, text: str) -> None:
         """What cannot be written now is kept, for a later `append`, `flush` or `close`."""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -168,14 +167,8 @@ class Location:
             # fs.rm would read brackets in the name as a pattern.
             filesystem.rm_file(path)
 
-    def remove_folder(self) -> None:
-        """Delete this folder and the files directly in it."""
-        if self.is_local:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(self.url)
-            return
-        for name in self.names():
-            (self / name).remove()
+    def remove_empty_folder(self) -> None:
         filesystem, path = self._resolve()
+        # On an object store a folder is only a prefix of names.
         if not filesystem.async_impl and filesystem.isdir(path):
             filesystem.rmdir(path)

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import pickle
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,6 +14,8 @@ T = TypeVar("T")
 _LONGEST_PAUSE = 8.0
 _FIRST_CONTACT = 15.0
 _FIRST_CONTACT_IF_BUSY = 120.0
+_BUGS = (NotImplementedError, TypeError, NameError, AssertionError, pickle.PicklingError)
+"""Raised by the action itself, and not by storage that is down."""
 
 
 def retrying(
@@ -42,8 +45,8 @@ def retrying(
                 limit = other
             if _is_lasting(error, where) or waited >= limit:
                 tried = f" in {waited:.0f} s of trying" if waited >= 1 else ""
-                # A backend's own error can quote credentials, so it is described and not chained.
-                raise StorageError(f"Could not {verb} {where}{tried}: {cause}") from None
+                # A remote backend's own error can quote credentials, so it is described and not chained.
+                raise StorageError(f"Could not {verb} {where}{tried}: {cause}") from (error if where.is_local else None)
             if pause == 0.25:
                 warn(f"Could not {verb} {where} ({cause}). Trying again for up to {limit:g} s.")
         time.sleep(min(pause, max(limit - waited, 0)))
@@ -74,4 +77,4 @@ def _is_lasting(error: Exception, where: Location) -> bool:
         return True
     if _status(error) in (400, 401, 403, 405, 410, 507):
         return True
-    return isinstance(error, FileNotFoundError | PermissionError | NotImplementedError | TypeError | MemoryError)
+    return isinstance(error, (FileNotFoundError, PermissionError, MemoryError, *_BUGS))

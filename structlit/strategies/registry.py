@@ -13,6 +13,7 @@ _FACTORIES: dict[str, Callable[[], Strategy]] = {
     "single": Strategy,
     "ddp": DDPStrategy,
     "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
+    "ddp_find_unused_parameters_false": partial(DDPStrategy, find_unused_parameters=False),
     "zero": ZeroStrategy,
     "fsdp": FSDPStrategy,
     "hsdp": HSDPStrategy,

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from structlit.checkpoint.average import use_average
+from structlit.checkpoint.plain import OWN
 from structlit.checkpoint.read import read_checkpoint
 from structlit.errors import CheckpointError
 from structlit.hparams import Hyperparameters
@@ -19,22 +20,36 @@ from structlit.strategies.materialise import materialise
 from structlit.weights import clean_name
 
 
-def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, strict: bool = True) -> None:
-    """Load weights, or raise before any has changed."""
-    current = module.state_dict()
+def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, strict: bool | None = None) -> None:
+    """Load weights, or raise before any has changed, unless the module's own code is to judge their names."""
+    metadata, current = getattr(weights, "_metadata", None), module.state_dict()
+    weights = {clean_name(name): value for name, value in weights.items()}
+    strict = getattr(module, "strict_loading", True) is not False if strict is None else strict
     own_name = {clean_name(name): name for name in current}
     missing = [name for name in own_name if name not in weights]
     unused = [name for name in weights if name not in own_name]
     reshaped = [f"{name} ({a} there, {b} here)" for name, (a, b) in other_shapes(module, current, weights).items()]
     problems = {"of another shape": reshaped} | ({"missing": missing, "not in the module": unused} if strict else {})
-    if found := [f"{kind}: {some(names)}" for kind, names in problems.items() if names]:
-        raise CheckpointError(
-            f"The weights in {source} do not fit {type(module).__name__}; {'; '.join(found)}. Build the module as it "
-            "was built then, or load the parts that fit with module.load_weights(url)."
-        )
-    renamed = OrderedDict((own_name[name], value) for name, value in weights.items() if name in own_name)
-    renamed._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]
-    module.load_state_dict(renamed, strict=False)
+    found = [f"{kind}: {some(names)}" for kind, names in problems.items() if names]
+    refusal = CheckpointError(
+        f"The weights in {source} do not fit {type(module).__name__}; {'; '.join(found)}. Build the module as it "
+        "was built then, or load the parts that fit with module.load_weights(url)."
+    )
+    if reshaped or (found and not _adapts_names(module)):
+        raise refusal
+    renamed = OrderedDict((own_name.get(name, name), value) for name, value in weights.items())
+    renamed._metadata = metadata  # type: ignore[attr-defined]
+    try:
+        module.load_state_dict(renamed, strict=bool(found))
+    except RuntimeError as error:
+        if not found:
+            raise
+        raise refusal from error
+
+
+def _adapts_names(module: nn.Module) -> bool:
+    overridden = type(module).load_state_dict is not nn.Module.load_state_dict
+    return overridden or any(part._load_state_dict_pre_hooks for part in module.modules())
 
 
 def other_shapes(
@@ -63,7 +78,11 @@ def some(names: list[str]) -> str:
 
 
 def build(
-    cls: Any, url: "str | os.PathLike[str]", strict: bool, options: dict[str, Any] | None, overrides: dict[str, Any]
+    cls: Any,
+    url: "str | os.PathLike[str]",
+    strict: bool | None,
+    options: dict[str, Any] | None,
+    overrides: dict[str, Any],
 ) -> Any:
     folder = Location.of(url, options)
     state = read_checkpoint(folder, weights_only=True).state()
@@ -72,16 +91,22 @@ def build(
     takes_any = (
         any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()) and cls.__init__ is not nn.Module.__init__
     )
-    if state.get("hparams_name") in signature.parameters:
-        inner = {name: value for name, value in overrides.items() if name in stored.keys() - signature.parameters}
+    unsaved, as_one = state[OWN]["unsaved_hyper_parameters"], state.get("hparams_name") in signature.parameters
+    # These came through **kwargs or a config, where a default would silently take their place.
+    needed = [name for name in unsaved if name not in (*signature.parameters, *overrides) and (takes_any or as_one)]
+    if as_one:
+        needed = [] if state["hparams_name"] in overrides else needed
+        inner = {
+            name: value for name, value in overrides.items() if name in {*stored, *unsaved} - {*signature.parameters}
+        }
         overrides = {name: value for name, value in overrides.items() if name not in inner}
         stored = {state["hparams_name"]: Hyperparameters(stored | inner)}
     arguments = {name: value for name, value in stored.items() if takes_any or name in signature.parameters} | overrides
-    needed = [
+    needed += [
         p.name
         for p in list(signature.parameters.values())[1:]
         if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        and (p.default is p.empty or p.name in state.get("unsaved_hyper_parameters", ()))
+        and (p.default is p.empty or p.name in unsaved)
         and p.name not in arguments
     ]
     if needed:

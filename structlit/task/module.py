@@ -31,8 +31,16 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     automatic_optimization: bool = True
     """Set it to False to call `manual_backward` and the optimizers yourself."""
+    strict_loading: bool = True
+    """Set it to False if checkpoints may lack weights, or hold others, as when a hook leaves out frozen ones."""
 
-    _run: Any = None
+    # torch.jit would read and compile these.
+    __jit_ignored_attributes__ = __jit_unused_properties__ = (
+        "trainer", "device", "dtype", "global_step", "current_epoch", "global_rank", "local_rank", "logger", "loggers",
+        "hparams",
+    )  # fmt: skip
+
+    _trainer: Any = None
     """The call in progress. It is of a layer above, so it is typed only as `trainer`."""
     _counters: tuple[int, int] = (0, 0)
     """The step and epoch at which the last call ended."""
@@ -53,16 +61,16 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     @property
     def trainer(self) -> Trainer:
-        if self._run is None:
+        if self._trainer is None:
             # Not an AttributeError, which nn.Module would report as a missing attribute.
             raise ConfigurationError("self.trainer exists only during fit, validate, test or predict.")
-        trainer: Trainer = self._run
+        trainer: Trainer = self._trainer
         return trainer
 
     @property
     def device(self) -> torch.device:
-        if self._run is not None:
-            device: torch.device = self._run.world.device
+        if self._trainer is not None:
+            device: torch.device = self._trainer.world.device
             return device
         return next((t.device for t in itertools.chain(self.parameters(), self.buffers())), torch.device("cpu"))
 
@@ -73,27 +81,27 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
     @property
     def global_step(self) -> int:
         """The number of optimizer steps taken."""
-        return self._counters[0] if self._run is None else self.trainer.global_step
+        return self._counters[0] if self._trainer is None else self.trainer.global_step
 
     @property
     def current_epoch(self) -> int:
-        return self._counters[1] if self._run is None else self.trainer.current_epoch
+        return self._counters[1] if self._trainer is None else self.trainer.current_epoch
 
     @property
     def global_rank(self) -> int:
-        return 0 if self._run is None else self.trainer.global_rank
+        return 0 if self._trainer is None else self.trainer.global_rank
 
     @property
     def local_rank(self) -> int:
-        return 0 if self._run is None else self.trainer.local_rank
+        return 0 if self._trainer is None else self.trainer.local_rank
 
     @property
     def logger(self) -> Logger | None:
-        return None if self._run is None else self.trainer.logger
+        return None if self._trainer is None else self.trainer.logger
 
     @property
     def loggers(self) -> list[Logger]:
-        return [] if self._run is None else self.trainer.loggers
+        return [] if self._trainer is None else self.trainer.loggers
 
     def log(
         self,
@@ -118,7 +126,7 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         Means are weighted by `batch_size`, by default the step's `"weight"` or else its sample count. Values are
         always synced over the ranks that logged them, so `sync_dist` changes nothing; nor do the last three.
         """
-        run = self._run
+        run = self._trainer
         if run is not None and not (rank_zero_only and run.world.rank):
             run.meters.log(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx, batch_size)
 
@@ -130,15 +138,17 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     def log_image(self, name: str, image: Any) -> None:
         """Give rank 0's image, or batch of images, to the loggers that can show one. Outside a call it does nothing."""
-        if self._run is not None and not self._run.sanity_checking:
-            self._run.logs.log_image(name, image, self.global_step)
+        if self._trainer is not None and not self._trainer.sanity_checking:
+            self._trainer.logs.log_image(name, image, self.global_step)
 
     def all_gather(self, data: Any, group: None = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from all ranks, stacked along a new first dimension.
 
         As in Lightning, one process gets its tensors back without that dimension.
         """
-        return data if self._run is None else self._run.all_gather(data, sync_grads)
+        if group is not None:
+            raise ConfigurationError("all_gather gathers over all ranks. For a group, call torch.distributed yourself.")
+        return data if self._trainer is None else self._trainer.all_gather(data, sync_grads)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of them. In manual optimization their `step` handles AMP and the strategy."""
@@ -182,7 +192,7 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on rank 0 only, without breaking the progress bar."""
-        (print if self._run is None else self._run.display.print)(*args, **kwargs)
+        (print if self._trainer is None else self._trainer.display.print)(*args, **kwargs)
 
     def freeze(self) -> None:
         self.requires_grad_(False).eval()
@@ -194,15 +204,21 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
     def load_from_checkpoint(
         cls: type[Self],
         checkpoint_path: str | os.PathLike[str],
-        map_location: torch.device | str | None = None,
+        map_location: Any = None,
         *,
-        strict: bool = True,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Build the module from a checkpoint's hyperparameters, overridden by `kwargs`, and load its weights."""
+        """Build the module from a checkpoint's hyperparameters, overridden by `kwargs`, and load its weights.
+
+        It is on the CPU unless `map_location` is a device. `weights_only` changes nothing: loading never runs code.
+        """
+        if kwargs.pop("hparams_file", None) is not None:
+            raise ConfigurationError("hparams_file is not read. Pass its values to load_from_checkpoint as keywords.")
         module: Self = loading.build(cls, checkpoint_path, strict, storage_options, kwargs)
-        return module if map_location is None else module.to(map_location)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
     def load_weights(
         self,
@@ -217,7 +233,7 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         `rename` maps the file's prefixes to this module's, or is a function from a stored name to a new one or None.
         `skip` names parts of this module to leave fresh. What else did not fit is returned, and warned of.
         """
-        if self._run is None and next(self.parameters(), None) is None:
+        if self._trainer is None and next(self.parameters(), None) is None:
             self._configure_model_once()
         return pretrained.load_weights(self, url, rename, skip, storage_options, quiet=self.global_rank > 0)
 
@@ -232,8 +248,12 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
             self._model_configured = False
             raise
 
+    def __dir__(self) -> list[str]:
+        # torch.jit.trace reads every attribute that is listed, and outside a call this one raises.
+        return [name for name in super().__dir__() if name != "trainer" or self._trainer is not None]
+
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a moving average or a teacher, is not part of the call.
         state: dict[str, Any] = super().__getstate__()
-        state.pop("_run", None)
+        state.pop("_trainer", None)
         return state

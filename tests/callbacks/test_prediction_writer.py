@@ -18,8 +18,7 @@ from structlit.callbacks import PredictionWriter
 from structlit.callbacks.rows import to_rows
 from structlit.errors import ConfigurationError, StorageError
 from tests.support.processes import Child, on_ranks
-from tests.support.s3 import bucket  # noqa: F401
-from tests.support.tasks import engine
+from tests.support.tasks import Classifier, engine
 
 
 class Halves(TaskModule):
@@ -87,7 +86,7 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(protocol, tmp_path):
     assert parse(filesystem.cat_file(path), "jsonl") == expected(5)
 
 
-def test_s3_with_the_engines_storage_options(bucket):  # noqa: F811
+def test_s3_with_the_engines_storage_options(bucket):
     url = f"{bucket.url}/out/rows[1].csv"
     with pytest.raises(KeyError, match="mine"):
         write(url, Halves(fail_late), storage_options=bucket.options)
@@ -201,3 +200,10 @@ def test_a_bad_place_is_found_before_the_first_batch():
     for path in ("file/rows.csv", "folder.csv"):
         with pytest.raises(StorageError, match="Could not write"):
             write(path, Halves(lambda index: pytest.fail("A batch has run.")))
+
+
+def test_a_remote_run_folders_options_go_to_no_other_kind_of_storage(bucket):
+    writer = PredictionWriter("memory://elsewhere/rows.jsonl")
+    trainer = engine(run_dir=f"{bucket.url}/run", storage_options=bucket.options, callbacks=writer)
+    trainer.predict(Classifier(), [torch.zeros(2, 6)])
+    assert [(file.options, len(file.read().splitlines())) for file in writer._files] == [({}, 2)]

@@ -51,7 +51,7 @@ def test_twenty_kills_during_writes_and_pruning_change_nothing():
 
     def life(number, count):
         if number % 2:
-            die_at(count % 24 + 1, Location, ["write", "remove", "remove_folder"])
+            die_at(count % 24 + 1, Location, ["write", "remove", "remove_empty_folder"])
         else:
             die_at(count, folders._Hashing, ["write"])
         run("run")

@@ -147,6 +147,16 @@ def test_a_run_that_began_from_another_goes_back_to_it_until_it_has_a_checkpoint
     assert_same(last_weights("fork"), plain_loop(5)[-1])
 
 
+def test_a_run_that_began_from_another_finds_its_own_checkpoints_in_a_dirpath(shell):
+    shell("fit -c run.yaml --engine.max_epochs 1")
+    start = list_checkpoints(Location.of("run/checkpoints")).committed[0][0]
+    policy = "--engine.callbacks '[{class_path: ModelCheckpoint, init_args: {dirpath: elsewhere}}]'"
+    shell(f"fit -c run.yaml --engine.run_dir fork --ckpt_path {start} --engine.max_epochs 2 {policy}")
+    shell("resume fork --engine.max_epochs 3")
+    newest = list_checkpoints(Location.of("elsewhere")).committed[0][0]
+    assert_same(torch.load((newest / "model.pt").url), plain_loop(3)[-1])
+
+
 def test_a_refused_command_leaves_the_stored_config(shell):
     shell("fit -c run.yaml --engine.max_epochs 1")
     before = Path("run", STORED).read_bytes()

@@ -52,7 +52,7 @@ def test_metrics_jsonl_has_a_row_for_each_logging_step_and_each_summary():
 def test_values_that_are_not_finite_stay_valid_json():
     fit(True, Extra(lambda step: step == 1 and {"a": float("nan"), "b": torch.tensor(-np.inf), "c": np.float32(2)}))
     lines = Path("run/metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    assert json.loads(lines[0], parse_constant=pytest.fail) == {"step": 1, "a": "nan", "b": "-inf", "c": 2.0}
+    assert json.loads(lines[0], parse_constant=pytest.fail) == {"step": 1, "a": "NaN", "b": "-Infinity", "c": 2.0}
 
 
 def test_names_hyperparameters_and_images_reach_the_files():

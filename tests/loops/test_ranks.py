@@ -1,12 +1,16 @@
 """Promise 3: any number of processes follows one."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+import torch
 import torch.nn.functional as F
 from sklearn.metrics import accuracy_score, f1_score, log_loss, roc_auc_score
+from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 
+from structlit import DataModule
 from tests.support.processes import on_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader, network, points, rows, weights
 
@@ -78,3 +82,53 @@ def test_two_processes_with_batch_4_follow_one_with_batch_8(samples, accumulate)
     assert_same(first, second)
     for row, expected_row in zip(rows("two"), rows("one"), strict=True):
         assert row == pytest.approx(expected_row, abs=1e-5)
+
+
+def test_each_rank_resumes_with_its_own_data_modules_state():
+    class Counting(DataModule):
+        seen = 0
+
+        def train_dataloader(self):
+            return loader(16, 2)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.seen += 1 + self.trainer.global_rank
+            return batch
+
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        def load_state_dict(self, state_dict):
+            self.seen = state_dict["seen"]
+
+    def seen(steps):
+        data = Counting()
+        engine(max_steps=steps, run_dir="run").fit(Classifier(), data, ckpt_path="auto")
+        return data.seen
+
+    assert on_ranks(2, lambda: (seen(2), seen(4))) == [(2, 4), (4, 8)]
+
+
+def test_synced_batchnorm_may_be_recomputed_in_autograds_own_thread():
+    """Where a backward pass runs on a GPU."""
+
+    class Recomputed(Classifier):
+        automatic_optimization = False
+
+        def __init__(self, threaded):
+            super().__init__()
+            self.net.insert(1, torch.nn.BatchNorm1d(16))
+            self.threaded = threaded
+
+        def training_step(self, batch, batch_idx):
+            loss = checkpoint(self.net, batch[0], use_reentrant=False).square().mean()
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(loss.backward).result() if self.threaded else loss.backward()
+
+    def gradient(threaded):
+        module = Recomputed(threaded)
+        engine(sync_batchnorm=True, max_steps=1).fit(module, loader(8, 4))
+        return module.net[0].weight.grad
+
+    for threaded, plain in on_ranks(2, lambda: (gradient(True), gradient(False))):
+        assert torch.equal(threaded, plain) and plain.any()

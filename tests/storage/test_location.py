@@ -22,8 +22,10 @@ def test_awkward_names_are_taken_literally(folder):
     assert folder.names() == ["x1", "ü *"]
     assert (folder / "ü *").read() == "ü *".encode()
     assert (folder / "x1").is_file() and not folder.is_file()
-    folder.remove_folder()
-    assert folder.names() == []
+    for name in folder.names():
+        (folder / name).remove()
+    folder.remove_empty_folder()
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize(

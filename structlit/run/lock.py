@@ -1,0 +1,45 @@
+"""Keeping a second job out of a run folder that is in training."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from structlit.errors import ConfigurationError, warn
+from structlit.layout import LOCK
+from structlit.storage import Location
+
+
+@contextmanager
+def locked(run_dir: Location) -> Iterator[None]:
+    """A POSIX lock, which ends with its process however that dies, and which forked loader workers do not inherit.
+
+    Object stores have no such thing, and a lease in a file would keep a killed run from resuming at once.
+    """
+    if not (run_dir.is_local and hasattr(os, "lockf")):
+        yield
+        return
+    try:
+        os.makedirs(run_dir.url, exist_ok=True)
+        descriptor = os.open((run_dir / LOCK).url, os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Could not write to run_dir {run_dir}: {error}. Use a folder that you can write to."
+        ) from error
+    try:
+        _take(descriptor, run_dir)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _take(descriptor: int, run_dir: Location) -> None:
+    try:
+        os.lockf(descriptor, os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise ConfigurationError(
+                f"run_dir {run_dir} is in use by a job that is still running, and two would delete each other's "
+                f"checkpoints. Stop that one, or use another run_dir. If its machine is gone, delete {run_dir / LOCK}."
+            ) from None
+        warn(f"The filesystem of {run_dir} has no locks ({error.strerror}), so nothing keeps a second job out of it.")
