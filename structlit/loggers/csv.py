@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from structlit.loggers.builtin import LoggerContext
-from structlit.loggers.jsonl import FileLogger
+from structlit.loggers.files import FileLogger
 from structlit.loggers.values import looks_like_a_formula
 from structlit.storage import Appender, read_appended, retrying
 

@@ -1,41 +1,15 @@
 """`metrics.jsonl`, and the hyperparameters and images beside it."""
 
-import hashlib
 import io
 import json
-import re
 from typing import Any
 
 from structlit.checkpoint.manifest import json_number
 from structlit.layout import METRICS
-from structlit.loggers.builtin import InFolder, LoggerContext
+from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.courier import Courier
+from structlit.loggers.files import FileLogger, image_file
 from structlit.storage import Appender, Location, retrying
-
-
-class FileLogger(InFolder):
-    """A logger of ours that keeps one growing file, with `hparams.json` beside it."""
-
-    _file: Appender | None = None
-    _LIVE: tuple[str, ...] = (*InFolder._LIVE, "_file")
-
-    def _from_the_start(self, state: dict[str, Any] | None) -> bool:
-        """Whether to drop what is there. A folder with a chosen version may hold another run's rows."""
-        return state == {} and self.version is None and not (self._context and self._context.never_trained)
-
-    def _write_hparams(self, params: dict[str, Any]) -> None:
-        if self._context and (folder := self._folder(self._context)):
-            file, text = folder / "hparams.json", json.dumps(params, indent=1) + "\n"
-            retrying(lambda: file.replace(text.encode()), "write", file, self._context.patience)
-
-    def _flush(self) -> None:
-        if file := self._file:
-            file.flush()
-
-    def _end(self, status: str) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close(wait=status != "failed")
 
 
 class JSONLinesLogger(FileLogger):
@@ -73,13 +47,6 @@ class JSONLinesLogger(FileLogger):
         finally:
             if courier is not None:
                 courier.close(status)
-
-
-def image_file(name: str, step: int) -> str:
-    """A file name of its own for each name, whatever that holds."""
-    safe = re.sub(r"[^\w-]", "_", name)[:50]
-    mark = "" if safe == name else "-" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-    return f"{safe}{mark}-step{step:08d}.png"
 
 
 def _store_png(file: Location, picture: Any, patience: float | None) -> None:

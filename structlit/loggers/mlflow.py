@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from structlit.loggers.builtin import LoggerContext, require
-from structlit.loggers.jsonl import image_file
+from structlit.loggers.files import image_file
 from structlit.loggers.tracker import Connection, Row, Tracker
 from structlit.loggers.values import flattened
 
