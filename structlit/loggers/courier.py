@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ class Courier:
         self._bytes = self._lost = 0
         self._trouble: str | None = None
         self._quiet_until = 0.0
+        self._first_failure: str | None = None
+        """Its traceback, or "" once a warning has shown that."""
 
     def send(self, function: Callable[..., Any], *args: Any, size: int = _ROW_BYTES) -> None:
         self.post(function, *args, size=size)
@@ -96,12 +99,19 @@ class Courier:
             job.function(*job.args)
         except Exception as error:
             self._lost += job.entries if job.size else 0
+            if self._first_failure is None:
+                self._first_failure = redact("".join(traceback.format_exception(error))).rstrip()
             self._trouble = redact(f"failed with {type(error).__name__}: {error}").rstrip(". ")
 
     def _speak(self) -> None:
         if self._trouble is not None and time.monotonic() >= self._quiet_until:
             trouble, self._trouble, self._quiet_until = self._trouble, None, time.monotonic() + _WARN_EVERY
-            warn(f"{self._name} {trouble}. The run goes on.")
+            self._warn(f"{trouble}. The run goes on.")
+
+    def _warn(self, text: str) -> None:
+        if first := self._first_failure:
+            text, self._first_failure = f"{text} Its first failure:\n{first}", ""
+        warn(f"{self._name} {text}")
 
     def wait(self, seconds: float) -> bool:
         """Whether all jobs were done in that time."""
@@ -120,4 +130,4 @@ class Courier:
             self._changed.notify_all()
         if lost or self._trouble:
             missing = f" {lost} of its entries may be missing." if lost else ""
-            warn(f"{self._name} {self._trouble or 'failed earlier'}.{missing}")
+            self._warn(f"{self._trouble or 'failed earlier'}.{missing}")

@@ -97,6 +97,23 @@ def test_a_failing_tracker_is_reported_without_credentials_and_gets_later_rows(i
     assert len(caught) <= 2 and logger.squares == SQUARES[5:] and len(rows("run")) == 10
 
 
+@pytest.mark.parametrize("threaded", [True, False])
+def test_the_first_failures_traceback_is_shown_once_whatever_follows(threaded):
+    def buggy():
+        return {}["lost"]
+
+    sender = courier.Courier("Mine", threaded)
+    with pytest.warns(StructlitWarning) as caught:
+        sender.post(buggy, size=1)
+        sender.post(int, "later", size=1)
+        assert sender.wait(100)
+        sender.send(int, "last")
+        sender.close("success")
+    first, last = (str(each.message) for each in caught)
+    assert 'in buggy\n    return {}["lost"]' in first and first.endswith("KeyError: 'lost'")
+    assert "3 of its entries" in last and "Traceback" not in last
+
+
 def test_rows_that_pile_up_travel_together_and_in_order():
     free, batches, sender = threading.Event(), [], courier.Courier("test")
     sender.send(free.wait)
