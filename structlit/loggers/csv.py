@@ -2,9 +2,11 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterable
 from typing import Any
 
+from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.files import FileLogger
 from structlit.loggers.values import looks_like_a_formula
@@ -13,6 +15,19 @@ from structlit.storage import Appender, read_appended, retrying
 
 class CSVLogger(FileLogger):
     """Writes `metrics.csv`, with a column for each name. A name not seen before makes it rewrite the file."""
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        version: int | str | None = None,
+        *,
+        prefix: str = "",
+        flush_logs_every_n_steps: int = 100,
+        **unknown: Any,
+    ) -> None:
+        check_arguments(CSVLogger.__init__, unknown, prefix=prefix)
+        super().__init__(save_dir, name, version)
 
     def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
         if self._folder(context):

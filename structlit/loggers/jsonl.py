@@ -2,10 +2,12 @@
 
 import io
 import json
+import os
 from typing import Any
 
 from structlit.checkpoint.manifest import json_number
 from structlit.layout import METRICS
+from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.courier import Courier
 from structlit.loggers.files import FileLogger, image_file
@@ -20,6 +22,16 @@ class JSONLinesLogger(FileLogger):
 
     _courier: Courier | None = None
     _LIVE = (*FileLogger._LIVE, "_courier")
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        version: int | str | None = None,
+        **unknown: Any,
+    ) -> None:
+        check_arguments(JSONLinesLogger.__init__, unknown)
+        super().__init__(save_dir, name, version)
 
     def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
         if folder := self._folder(context):

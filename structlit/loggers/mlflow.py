@@ -1,11 +1,13 @@
 """MLflow."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlparse
 
+from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext, require
 from structlit.loggers.files import image_file
 from structlit.loggers.tracker import Connection, Row, Tracker
@@ -32,8 +34,17 @@ class MLFlowLogger(Tracker):
         *,
         artifact_location: str | None = None,
         run_id: str | None = None,
+        save_dir: str | os.PathLike[str] | None = None,
+        log_model: bool | str = False,
+        prefix: str = "",
+        synchronous: bool | None = None,
+        **unknown: Any,
     ) -> None:
         require(self, "mlflow", "mlflow")
+        # In Lightning, save_dir is the store unless there is a tracking URI, and ./mlruns is its default.
+        has_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        is_store = save_dir and not has_uri and os.path.normpath(save_dir) != "mlruns"
+        check_arguments(MLFlowLogger.__init__, unknown, save_dir=is_store, log_model=log_model, prefix=prefix)
         self.name, self._run_name, self._tracking_uri = experiment_name, run_name, tracking_uri
         self._tags = {name: str(value) for name, value in (tags or {}).items()}
         self._artifact_location, self._chosen_id = artifact_location, run_id

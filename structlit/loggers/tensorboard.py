@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from structlit.errors import ConfigurationError
+from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import InFolder, LoggerContext, require
 from structlit.loggers.tracker import Connection, Row, Tracker
 from structlit.loggers.values import flattened
@@ -28,13 +28,14 @@ class TensorBoardLogger(Tracker, InFolder):
         name: str | None = None,
         version: int | str | None = None,
         *,
-        default_hp_metric: bool = False,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: str | os.PathLike[str] | None = None,
+        **unknown: Any,
     ) -> None:
         require(self, "tensorboard", "tensorboard")
-        if default_hp_metric:
-            raise ConfigurationError(
-                "default_hp_metric=True is not needed: the HParams tab shows every metric. Drop it."
-            )
+        check_arguments(TensorBoardLogger.__init__, unknown, log_graph=log_graph, prefix=prefix, sub_dir=sub_dir)
         super().__init__(save_dir, name, version)
 
     def _folder(self, context: LoggerContext) -> Location | None:

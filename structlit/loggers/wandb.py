@@ -2,9 +2,11 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from typing import Any
 
-from structlit.errors import ConfigurationError, suggest
+from structlit.errors import ConfigurationError
+from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext, require
 from structlit.loggers.tracker import Connection, Row, Tracker
 from structlit.storage import Location
@@ -26,22 +28,45 @@ class WandbLogger(Tracker):
         project: str | None = None,
         id: str | None = None,
         offline: bool = False,
+        version: str | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        entity: str | None = None,
+        group: str | None = None,
+        job_type: str | None = None,
+        tags: Sequence[str] | None = None,
+        anonymous: bool | None = None,
+        log_model: bool | str = False,
+        prefix: str = "",
+        experiment: Any = None,
+        checkpoint_name: str | None = None,
+        add_file_policy: str = "mutable",
         **options: Any,
     ) -> None:
         require(self, "wandb", "wandb")
-        save_dir = options.pop("dir", save_dir)
-        if options.pop("log_model", False):
-            raise ConfigurationError("log_model is not supported: checkpoints stay in run_dir, which may be a bucket.")
-        if options:
-            import wandb
-
-            known = list(inspect.signature(wandb.init).parameters)
-            for option in options.keys() - known:
-                raise ConfigurationError(f"WandbLogger and wandb.init have no {option!r}. {suggest(option, known)}")
+        check_arguments(
+            WandbLogger.__init__,
+            options,
+            _init_arguments() if options else (),
+            anonymous=anonymous,
+            log_model=log_model,
+            prefix=prefix,
+            experiment=experiment,
+        )
+        if id and version and id != version:
+            raise ConfigurationError(f"WandbLogger has {id=} and {version=}, but both name the run. Drop one.")
+        save_dir, id = dir or save_dir, id or version
         if save_dir is not None and not Location.of(save_dir).is_local:
             raise ConfigurationError("WandbLogger's save_dir is a URL, but wandb keeps its files on local disk.")
         self.name, self.save_dir = name, save_dir
-        self._options = {"project": project, "id": id, **({"mode": "offline"} if offline else {}), **options}
+        self._options = {
+            "project": project,
+            "id": id,
+            "entity": entity,
+            "group": group,
+            "job_type": job_type,
+            "tags": tags,
+        }
+        self._options |= ({"mode": "offline"} if offline else {}) | options
 
     def _folder(self, context: LoggerContext) -> Location | None:
         if chosen := self.save_dir or os.environ.get("WANDB_DIR"):
@@ -55,6 +80,12 @@ class WandbLogger(Tracker):
         options = {"dir": folder.url, "resume": "allow", "name": self.name} | self._options
         options["id"] = options["id"] or os.environ.get("WANDB_RUN_ID") or context.run_id
         return _Run(options)
+
+
+def _init_arguments() -> list[str]:
+    import wandb
+
+    return list(inspect.signature(wandb.init).parameters)
 
 
 class _Run(Connection):
