@@ -1,5 +1,6 @@
 """What a logger is asked to do."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,17 +14,29 @@ class Logger:
     in_background: bool = True
     """Whether the `log_*` methods and `finalize` run, in order, on a thread of their own."""
 
+    # For callbacks to read. Not properties, so that a subclass can assign them as well as override them.
+    save_dir: str | os.PathLike[str] | None = None
+    name: str | None = None
+    version: int | str | None = None
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """`metrics` includes "epoch". `step` is the number of optimizer steps taken."""
 
-    def log_hyperparams(self, params: Mapping[str, Any]) -> None:
+    def log_hyperparams(self, params: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         """Called once as `fit` begins or resumes."""
 
     def log_image(self, name: str, image: Any, step: int | None = None) -> None:
         """`image` is a uint8 NumPy array of shape (height, width, 3)."""
 
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        """For ported code to call. The Engine does not, and no built-in logger records a graph."""
+
+    def save(self) -> None:
+        """Write out whatever is buffered. The built-in loggers do that by themselves."""
+
     def finalize(self, status: str) -> None:
         """The call is over, with "success", "interrupted" or "failed"."""
+        self.save()
 
     def state_dict(self) -> dict[str, Any]:
         """What to keep in each checkpoint, such as the id of a tracked run."""

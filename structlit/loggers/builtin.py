@@ -41,6 +41,10 @@ class BuiltIn(Logger):
     _held: list[Callable[[], None]] | None = None
     _hparams: Mapping[str, Any] = {}
     _last_dir: str | None = None
+    _save_dir: str | os.PathLike[str] | None = None
+    _name: str | None = None
+    _version: int | str | None = None
+    """These three are as the user gave them. Within a call, their properties fill in what was left out."""
     _LIVE: tuple[str, ...] = ("_context", "_held")
     """The attributes that hold open files or threads, and so are no part of a copy."""
 
@@ -54,7 +58,7 @@ class BuiltIn(Logger):
             picture, at = as_picture(name, image), context.step() if step is None else int(step)
             self._when_open(lambda: self._write_image(name, picture, at))
 
-    def log_hyperparams(self, params: Any) -> None:
+    def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None, step: int | None = None) -> None:
         """Takes a dict or a namespace. Before a call, they are kept until it begins."""
         if not isinstance(values := plain(params), dict):
             raise ConfigurationError(f"log_hyperparams got a {type(params).__name__}. Pass a dict or a namespace.")
@@ -62,6 +66,32 @@ class BuiltIn(Logger):
         if self._hparams and self._context is not None and self._context.rank == 0:
             merged = dict(self._hparams)
             self._when_open(lambda: self._write_hparams(merged))
+        if metrics is not None:
+            self.log_metrics(metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics}, step)
+
+    @property
+    def save_dir(self) -> str | os.PathLike[str] | None:
+        return self._default_save_dir(self._context) if self._context and self._save_dir is None else self._save_dir
+
+    @save_dir.setter
+    def save_dir(self, value: str | os.PathLike[str] | None) -> None:
+        self._save_dir = value
+
+    @property
+    def name(self) -> str | None:
+        return "" if self._context and self._name is None else self._name
+
+    @name.setter
+    def name(self, value: str | None) -> None:
+        self._name = value
+
+    @property
+    def version(self) -> int | str | None:
+        return self._default_version(self._context) if self._context and self._version is None else self._version
+
+    @version.setter
+    def version(self, value: int | str | None) -> None:
+        self._version = value
 
     @property
     def log_dir(self) -> str | None:
@@ -105,6 +135,12 @@ class BuiltIn(Logger):
     def _folder(self, context: LoggerContext) -> Location | None:
         return None
 
+    def _default_save_dir(self, context: LoggerContext) -> str:
+        return str(context.folder or os.getcwd())
+
+    def _default_version(self, context: LoggerContext) -> str | None:
+        return context.run_name
+
     def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None: ...
     def _write_metrics(self, metrics: dict[str, float], step: int) -> None: ...
     def _write_hparams(self, params: dict[str, Any]) -> None: ...
@@ -129,15 +165,17 @@ class InFolder(BuiltIn):
                 f"{type(self).__name__} has a name or version, which are folders under save_dir, but no save_dir. "
                 "Set it, or leave all three out to write to the run folder."
             )
-        self.save_dir, self.name, self.version = save_dir, name, version
+        self._save_dir, self._name, self._version = save_dir, name, version
 
     def _folder(self, context: LoggerContext) -> Location | None:
-        if self.save_dir is None:
+        if self._save_dir is None:
             return context.folder
-        folder = context.locate(self.save_dir)
-        version = f"version_{self.version}" if isinstance(self.version, int) else self.version
+        folder = context.locate(self._save_dir)
+        if name := str(self._name or "").strip("/"):
+            folder = folder / name
+        version = f"version_{self._version}" if isinstance(self._version, int) else self._version
         # Not a count of the folders there, which a resumed run or another rank would get wrong.
-        return (folder / self.name if self.name else folder) / (context.run_name if version is None else version or ".")
+        return folder / (context.run_name if version is None else version or ".")
 
 
 def require(who: object, library: str, extra: str) -> None:

@@ -17,7 +17,7 @@ class FileLogger(InFolder):
 
     def _from_the_start(self, state: dict[str, Any] | None) -> bool:
         """Whether to drop what is there. A folder with a chosen version may hold another run's rows."""
-        return state == {} and self.version is None and not (self._context and self._context.never_trained)
+        return state == {} and self._version is None and not (self._context and self._context.never_trained)
 
     def _write_hparams(self, params: dict[str, Any]) -> None:
         if self._context and (folder := self._folder(self._context)):

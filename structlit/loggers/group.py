@@ -40,12 +40,14 @@ def make_loggers(choice: Any) -> list[Logger]:
         if any(_target(item) == _target(other) for other in loggers):
             raise ConfigurationError(f"logger holds two {type(item).__name__}s that write to one place. Drop one.")
         loggers.append(item)
-    in_run_folder = any(isinstance(each, JSONLinesLogger) and each.save_dir is None for each in loggers)
+    in_run_folder = any(isinstance(each, JSONLinesLogger) and each._save_dir is None for each in loggers)
     return loggers if in_run_folder else [*loggers, JSONLinesLogger()]
 
 
 def _target(logger: Logger) -> object:
-    return (type(logger), logger.save_dir, logger.name, logger.version) if isinstance(logger, InFolder) else id(logger)
+    if isinstance(logger, InFolder):
+        return type(logger), logger._save_dir, logger._name, logger._version
+    return id(logger)
 
 
 class LoggerGroup:

@@ -45,9 +45,9 @@ class MLFlowLogger(Tracker):
         has_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         is_store = save_dir and not has_uri and os.path.normpath(save_dir) != "mlruns"
         check_arguments(MLFlowLogger.__init__, unknown, save_dir=is_store, log_model=log_model, prefix=prefix)
-        self.name, self._run_name, self._tracking_uri = experiment_name, run_name, tracking_uri
+        self._name, self._run_name, self._tracking_uri = experiment_name, run_name, tracking_uri
         self._tags = {name: str(value) for name, value in (tags or {}).items()}
-        self._artifact_location, self._chosen_id = artifact_location, run_id
+        self._artifact_location, self._version = artifact_location, run_id
         self._last_id = run_id
 
     @property
@@ -57,11 +57,14 @@ class MLFlowLogger(Tracker):
             self._linked()
         return self._last_id
 
+    def _default_version(self, context: LoggerContext) -> str | None:
+        return self.run_id
+
     def _connect(self, context: LoggerContext) -> Connection:
         from mlflow import MlflowClient
 
         client = MlflowClient(self._tracking_uri)
-        run = client.get_run(self._chosen_id) if self._chosen_id else self._find_or_start(client, context)
+        run = client.get_run(str(self._version)) if self._version else self._find_or_start(client, context)
         client.update_run(run.info.run_id, status="RUNNING")
         self._last_id = run.info.run_id
         return _Run(client, run)
@@ -69,15 +72,15 @@ class MLFlowLogger(Tracker):
     def _find_or_start(self, client: Any, context: LoggerContext) -> Any:
         from mlflow.exceptions import MlflowException
 
-        experiment = client.get_experiment_by_name(self.name)
+        experiment = client.get_experiment_by_name(self._name)
         if experiment is None:
             try:
-                client.create_experiment(self.name, self._artifact_location)
+                client.create_experiment(self._name, self._artifact_location)
             except MlflowException as error:
                 # Another job of the same sweep may have been first.
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-            experiment = client.get_experiment_by_name(self.name)
+            experiment = client.get_experiment_by_name(self._name)
         found = client.search_runs([experiment.experiment_id], f"tags.`{_ID_TAG}` = '{context.run_id}'", max_results=1)
         if found:
             return found[0]

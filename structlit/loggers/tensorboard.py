@@ -40,7 +40,7 @@ class TensorBoardLogger(Tracker, InFolder):
 
     def _folder(self, context: LoggerContext) -> Location | None:
         folder = super()._folder(context)
-        return folder / "tensorboard" if folder and self.save_dir is None else folder
+        return folder / "tensorboard" if folder and self._save_dir is None else folder
 
     def _writing(self, what: str) -> LoggerContext | None:
         context = super()._writing(what)

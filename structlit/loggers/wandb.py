@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,22 +55,54 @@ class WandbLogger(Tracker):
         )
         if id and version and id != version:
             raise ConfigurationError(f"WandbLogger has {id=} and {version=}, but both name the run. Drop one.")
-        save_dir, id = dir or save_dir, id or version
+        save_dir = dir or save_dir
         if save_dir is not None and not Location.of(save_dir).is_local:
             raise ConfigurationError("WandbLogger's save_dir is a URL, but wandb keeps its files on local disk.")
-        self.name, self.save_dir = name, save_dir
-        self._options = {
-            "project": project,
-            "id": id,
-            "entity": entity,
-            "group": group,
-            "job_type": job_type,
-            "tags": tags,
-        }
+        self._save_dir, self._name, self._version = save_dir, name, id or version
+        self._options = {"project": project, "entity": entity, "group": group, "job_type": job_type, "tags": tags}
         self._options |= ({"mode": "offline"} if offline else {}) | options
 
+    def watch(self, model: Any, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
+        """`wandb.Run.watch`, from a hook."""
+        if self._writing("watch"):
+            self.experiment.watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
+
+    def log_image(
+        self,
+        name: str = "",
+        image: Any = None,
+        step: int | None = None,
+        *,
+        key: str = "",
+        images: Sequence[Any] | None = None,
+        **each: Sequence[Any],
+    ) -> None:
+        """With `images`, or keywords of `wandb.Image` that hold a value for each image, they stay apart."""
+        name = key or name
+        if images is None and not each:
+            super().log_image(name, image, step)
+        elif context := self._writing("log_image"):
+            import wandb
+
+            images = image if images is None else images
+            lists = [images, *each.values()]
+            if not name or not all(isinstance(one, list | tuple) and len(one) == len(images) for one in lists):
+                raise ConfigurationError(
+                    "WandbLogger.log_image needs a key, and lists of one length for the rest, as in "
+                    'log_image(key="samples", images=[a, b], caption=["a", "b"]).'
+                )
+            shown = [wandb.Image(one, **{k: v[index] for k, v in each.items()}) for index, one in enumerate(images)]
+            self.experiment.log({name: shown, _STEP: context.step() if step is None else step})
+
+    def _default_save_dir(self, context: LoggerContext) -> str:
+        return str(self._folder(context))
+
+    def _default_version(self, context: LoggerContext) -> str:
+        started = getattr(sys.modules.get("wandb"), "run", None)
+        return started.id if started else os.environ.get("WANDB_RUN_ID") or context.run_id
+
     def _folder(self, context: LoggerContext) -> Location | None:
-        if chosen := self.save_dir or os.environ.get("WANDB_DIR"):
+        if chosen := self._save_dir or os.environ.get("WANDB_DIR"):
             return Location.of(chosen)
         return context.folder if context.folder and context.folder.is_local else Location.of(".")
 
@@ -77,8 +110,8 @@ class WandbLogger(Tracker):
         folder = self._folder(context)
         assert folder is not None
         os.makedirs(folder.url, exist_ok=True)
-        options = {"dir": folder.url, "resume": "allow", "name": self.name} | self._options
-        options["id"] = options["id"] or os.environ.get("WANDB_RUN_ID") or context.run_id
+        options = {"dir": folder.url, "resume": "allow", "name": self._name} | self._options
+        options["id"] = self._version or self._default_version(context)
         return _Run(options)
 
 
@@ -113,4 +146,6 @@ class _Run(Connection):
 
     def close(self, status: str) -> None:
         if self._ours:
+            # The hooks of `watch` would stay on the model, and log to a run that is over.
+            self.experiment.unwatch()
             self.experiment.finish(exit_code=int(status != "success"))
