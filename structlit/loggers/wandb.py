@@ -111,7 +111,7 @@ class WandbLogger(Tracker):
         assert folder is not None
         os.makedirs(folder.url, exist_ok=True)
         options = {"dir": folder.url, "resume": "allow", "name": self._name} | self._options
-        options["id"] = self._version or self._default_version(context)
+        options["id"] = str(self._version or self._default_version(context))
         return _Run(options)
 
 
