@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, tee
 from typing import Any
 
@@ -72,15 +73,13 @@ class IndexedFeed(Feed):
         if self._loading.in_workers:
             rounds, ahead = tee(rounds)
             owner = context.world.rank if self._per_rank else None
-            self._loaded = self._loading.through_workers(
-                (
-                    mine,
-                    epoch,
-                    rng.derive(context.seed, context.name, epoch, owner, at + sum(map(len, dealt[: self._place]))),
-                )
+            derive = partial(rng.derive, context.seed, context.name, epoch)
+            tasks = (
+                (mine, epoch, derive(owner, at + sum(map(len, dealt[: self._place]))))
                 for at, dealt in ahead
                 for mine in dealt[self._place : self._place + 1]
             )
+            self._loaded = self._loading.through_workers(tasks, derive("workers", context.world.rank))
         self._rounds, self._next = rounds, next(rounds, None)
         self._example = self._next[1][0] if self._next else [0]
         self.exhausted = self._next is None and not self._per_rank

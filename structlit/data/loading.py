@@ -34,7 +34,8 @@ class Loading:
     def in_workers(self) -> bool:
         return self._loader.num_workers > 0
 
-    def through_workers(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def through_workers(self, tasks: Iterable[Task], seed: int) -> Iterator[Any]:
+        """`seed` is behind `get_worker_info().seed`, if workers have to be started."""
         loader = self._loader
         if self._workers is None:
             self._workers = DataLoader(
@@ -48,7 +49,7 @@ class Loading:
                 worker_init_fn=WorkerStart(loader.worker_init_fn),
                 multiprocessing_context=loader.multiprocessing_context,
                 # Its own, or starting the workers would draw from the training generator.
-                generator=torch.Generator(),
+                generator=torch.Generator().manual_seed(seed),
                 prefetch_factor=loader.prefetch_factor,
                 persistent_workers=loader.persistent_workers,
             )
