@@ -60,6 +60,8 @@ def forked(device: torch.device = CPU, seed: int | None = None) -> Iterator[None
     state = get_state(device)
     if seed is not None:
         seed_host(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
     try:
         yield
     finally:

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from structlit import rng
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
 
@@ -26,6 +28,10 @@ class FeedContext:
     """Whether all ranks must see the same number of rounds."""
     stand_ins: bool = False
     """Whether a rank without a batch needs one to run the step on all the same."""
+
+    def own_draws(self, *purpose: object) -> AbstractContextManager[None]:
+        """Seed the generators for `purpose`, and keep what is drawn or seeded meanwhile away from training."""
+        return rng.forked(self.world.device, rng.derive(self.seed, self.name, *purpose))
 
 
 @dataclass(slots=True)

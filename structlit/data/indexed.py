@@ -63,7 +63,8 @@ class IndexedFeed(Feed):
             draw_base_seed(self._loader, epoch)
         if context.training:
             # Evaluation may share the data set, and comes in the middle of an epoch.
-            tell_epoch(self._loader.dataset, epoch)
+            with context.own_draws("set_epoch", epoch):
+                tell_epoch(self._loader.dataset, epoch)
         batches, head = self._order.batches(epoch, self._position)
         self._recognise(head)
         rounds = self._deal(batches)

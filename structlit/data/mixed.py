@@ -63,7 +63,7 @@ class MixedFeed(CompositeFeed):
 
     def _choose(self) -> str:
         sizes, world = self._steps_left() if self._once else self._sizes, self.context.world
-        name = self._mixing.choose(sizes, self.context.seed, self._epoch, self._steps, self._per_epoch)
+        name = self._mixing.choose(sizes, self.context.seed, self._epoch, self._steps, self._per_epoch, world.device)
         if callable(self._mixing.rule) and world.size > 1:
             votes = world.sum([float(name == each) for each in sizes], "choice of data set")
             if max(votes) < world.size:

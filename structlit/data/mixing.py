@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from structlit import rng
 from structlit.checks import check_whole
 from structlit.errors import ConfigurationError, suggest
@@ -57,11 +59,11 @@ class Mixing:
                 raise ConfigurationError(f"ratios has no entry for {name!r}. Give it one; 0 keeps it out of training.")
         return [name for name in names if name in wanted]
 
-    def choose(self, sizes: Mapping[str, Any], seed: int, epoch: int, step: int, per_epoch: int) -> str:
+    def choose(self, sizes: Mapping[str, Any], seed: int, epoch: int, step: int, per_epoch: int, device: torch.device = rng.CPU) -> str:
         """`sizes` are the data sets' numbers of steps. The answer depends on the arguments alone."""
         names, seed = list(sizes), rng.derive(seed, "mixing", epoch, step)
         if callable(self.rule):
-            with rng.forked(seed=seed):
+            with rng.forked(device, seed):
                 name = self.rule(epoch, step)
             if name not in names:
                 raise ConfigurationError(

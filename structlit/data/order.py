@@ -10,7 +10,6 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from structlit import rng
 from structlit.data.feed import FeedContext, length_of, tell_epoch
 from structlit.errors import ConfigurationError
 
@@ -127,11 +126,6 @@ class Order:
                 generator.set_state(state)
 
     def _items(self, epoch: int) -> Iterator[Any]:
-        with self._own_generators():
-            for sampler in self._samplers:
-                tell_epoch(sampler, epoch)
-            if self._loader.generator is not None:
-                draw_base_seed(self._loader, epoch)
         items = chain.from_iterable(self._blocks(epoch))
         return islice(items, self._total) if type(self._sampler) is DistributedSampler else items
 
@@ -139,15 +133,21 @@ class Order:
         # In blocks, because a sampler may be endless, and forking the generators for each index would be slow.
         size, iterator, number = 1024 if self.batch_size is None else 65536, None, 0
         while True:
-            seed = rng.derive(self._context.seed, self._context.name, "order", epoch, number)
-            with rng.forked(seed=seed), self._own_generators():
-                iterator = iter(self._sampler) if iterator is None else iterator
+            with self._context.own_draws("order", epoch, number), self._own_generators():
+                iterator = self._begin(epoch) if iterator is None else iterator
                 items = islice(iterator, size)
                 block = list(map(_indices, items) if self.batch_size is None else items)
             yield block
             if len(block) < size:
                 return
             number += 1
+
+    def _begin(self, epoch: int) -> Iterator[Any]:
+        for sampler in self._samplers:
+            tell_epoch(sampler, epoch)
+        if self._loader.generator is not None:
+            draw_base_seed(self._loader, epoch)
+        return iter(self._sampler)
 
 
 def draw_base_seed(loader: DataLoader[Any], epoch: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from structlit import rng
@@ -24,11 +25,12 @@ def shard(stream: Iterable[T]) -> IterableDataset[T]:
 class ShardedStream(IterableDataset[Any]):
     def __init__(self, stream: Iterable[Any]) -> None:
         self.stream = stream
-        self.place(rank=0, ranks=1, block=1, skip=0, seed=0)
+        self.place(0, 1, block=1, skip=0, seed=0, device=rng.CPU)
 
-    def place(self, *, rank: int, ranks: int, block: int, skip: int, seed: int) -> None:
+    def place(self, rank: int, ranks: int, *, block: int, skip: int, seed: int, device: torch.device) -> None:
         """After `skip` items, deal blocks of `block` items to the ranks in turn."""
         self._rank, self._ranks, self._block, self._skip, self._seed = rank, ranks, block, skip, seed
+        self._device = device
 
     def set_epoch(self, epoch: int) -> None:
         tell_epoch(self.stream, epoch)
@@ -43,9 +45,10 @@ class ShardedStream(IterableDataset[Any]):
 
     def _whole(self) -> Iterator[Any]:
         """The stream with the same random draws in every reader, without which their shares would overlap."""
-        iterator = None
+        # A forked worker cannot use CUDA.
+        device, iterator = rng.CPU if get_worker_info() else self._device, None
         for number in count():
-            with rng.forked(seed=rng.derive(self._seed, number)):
+            with rng.forked(device, rng.derive(self._seed, number)):
                 iterator = iter(self.stream) if iterator is None else iterator
                 items = list(islice(iterator, 32))
             yield from items

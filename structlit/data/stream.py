@@ -77,12 +77,13 @@ class StreamFeed(Feed):
             self._keeper.load_state_dict(self._own_state)
             self._own_state, self._may_be_spent = None, True
         samplers = (getattr(self._source, name, None) for name in ("sampler", "batch_sampler"))
-        for target in {id(t): t for t in (self._source, self._dataset, *samplers)}.values():
-            tell_epoch(target, epoch)
+        with context.own_draws("set_epoch", epoch):
+            for target in {id(t): t for t in (self._source, self._dataset, *samplers)}.values():
+                tell_epoch(target, epoch)
         if isinstance(self._dataset, ShardedStream):
             seed, world = rng.derive(context.seed, context.name, epoch), context.world
             self._dataset.place(
-                rank=world.rank, ranks=world.size, block=self.batch_size or 1, skip=self._skip, seed=seed
+                world.rank, world.size, block=self.batch_size or 1, skip=self._skip, seed=seed, device=world.device
             )
         self.exhausted = False
         resumes_itself = self._own_state is not None
@@ -139,7 +140,7 @@ class StreamFeed(Feed):
     def _next(self) -> Any:
         context = self.context
         assert self._iterator is not None
-        with rng.forked(seed=rng.derive(context.seed, context.name, self._epoch, context.world.rank, self._read)):
+        with context.own_draws(self._epoch, context.world.rank, self._read):
             batch = next(self._iterator, _END)
         if batch is _END:
             self._ended = True
