@@ -150,9 +150,11 @@ class IndexedFeed(Feed):
 
     def reset(self) -> None:
         self.index = self._position = 0
+        self._order.end_pass()
         self._loading.end_epoch()
 
     def close(self) -> None:
+        self._order.end_pass()
         self._loading.close()
 
     def mark(self) -> tuple[int, int]:
@@ -169,6 +171,7 @@ class IndexedFeed(Feed):
             "span": self._span,
             "per_rank": self._per_rank,
             "order": self._known_as,
+            "blocks_read": dict(self._order.blocks_read),
         }
 
     @property
@@ -178,6 +181,7 @@ class IndexedFeed(Feed):
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         world = self.context.world
         state = states[world.rank if len(states) == world.size else 0]
+        self._order.blocks_read = dict(state.get("blocks_read", {}))
         if state["index"] == 0:
             return
         self._check_kind(state, "indexed")

@@ -1,11 +1,14 @@
 """The one order of an epoch's indices that all ranks share, from the user's own sampler."""
 
 import copy
+import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
@@ -22,6 +25,7 @@ _STATELESS = (
     range,
     list,
 )
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -60,6 +64,13 @@ class Order:
         generators = {loader.generator, *(getattr(s, "generator", None) for s in self._samplers)}
         self._generators = [g for g in generators if isinstance(g, torch.Generator)]
         self._states: list[torch.Tensor] = []
+        self._stateless = all(type(sampler) in _STATELESS for sampler in self._samplers)
+        self._replays = context.training and (bool(self._generators) or not self._stateless)
+        self.blocks_read: dict[int, int] = {}
+        """How far each epoch has read the sampler, where that is more than one block. A replay reads as far."""
+        self._owed: Iterable[Any] = ()
+        """The blocks that the newest pass has yet to read, to get as far as it did before a resume."""
+        self._originals: list[tuple[Any, dict[str, Any]]] = []
 
     def _unpad(self) -> None:
         """Deal as a DistributedSampler does, without the repeats that it adds to even out the ranks."""
@@ -77,6 +88,8 @@ class Order:
 
     def batches(self, epoch: int, skip: int) -> tuple[Iterator[list[Any]], list[Any]]:
         """The epoch's batches after its first `skip` indices, and its first few indices, by which to know it."""
+        if not (self._context.training or self._stateless):
+            self._lend_copies()
         self._catch_up(epoch)
         items = self._items(epoch)
         head = list(islice(items, 16))
@@ -100,17 +113,28 @@ class Order:
     def _catch_up(self, epoch: int) -> None:
         """Bring a sampler with a generator or counter of its own to where `epoch` passes would have left it."""
         if self._passes == 0 or epoch < self._passes:
-            self._passes = 0
+            self._passes, self._owed = 0, ()
             self._states = [
                 torch.Generator(g.device).manual_seed(g.initial_seed()).get_state() for g in self._generators
             ]
-        known = all(type(sampler) in _STATELESS for sampler in self._samplers)
-        if (self._generators or not known) and self._total is not None:
+        if self._replays:
             with self._context.world.long_task():
+                deque(self._owed, maxlen=0)
                 for past in range(self._passes, epoch):
-                    for _ in self._items(past):
-                        pass
+                    deque(islice(self._blocks(past), self.blocks_read.get(past, 1)), maxlen=0)
         self._passes = epoch + 1
+
+    def _lend_copies(self) -> None:
+        """An evaluation moves only copies of a sampler's attributes, as no checkpoint counts the evaluations."""
+        shared = set(map(id, [self._loader.dataset, *self._generators]))
+        self._originals = [(s, dict(vars(s))) for s in self._samplers if hasattr(s, "__dict__")]
+        for sampler, attributes in self._originals:
+            vars(sampler).update(_state_copy(attributes, shared))
+
+    def end_pass(self) -> None:
+        while self._originals:
+            sampler, attributes = self._originals.pop()
+            vars(sampler).update(attributes)
 
     @contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -126,7 +150,9 @@ class Order:
                 generator.set_state(state)
 
     def _items(self, epoch: int) -> Iterator[Any]:
-        items = chain.from_iterable(self._blocks(epoch))
+        blocks = self._blocks(epoch)
+        self._owed = islice(blocks, self.blocks_read.get(epoch, 1))
+        items = chain.from_iterable(chain(self._owed, blocks))
         return islice(items, self._total) if type(self._sampler) is DistributedSampler else items
 
     def _blocks(self, epoch: int) -> Iterator[list[Any]]:
@@ -137,10 +163,12 @@ class Order:
                 iterator = self._begin(epoch) if iterator is None else iterator
                 items = islice(iterator, size)
                 block = list(map(_indices, items) if self.batch_size is None else items)
+            number += 1
+            if self._replays and number > self.blocks_read.get(epoch, 1):
+                self.blocks_read[epoch] = number
             yield block
             if len(block) < size:
                 return
-            number += 1
 
     def _begin(self, epoch: int) -> Iterator[Any]:
         for sampler in self._samplers:
@@ -154,6 +182,20 @@ def draw_base_seed(loader: DataLoader[Any], epoch: int) -> None:
     """Make the draw that `iter(loader)` makes, so that later draws equal a plain loop's."""
     if epoch == 0 or not loader.persistent_workers:
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+
+
+def _state_copy(value: Any, shared: set[int]) -> Any:
+    """Copy what iterating may change in place: generators, and lists or arrays of indices."""
+    kind = type(value)
+    if kind is int or id(value) in shared:
+        return value
+    if kind is list:
+        return [_state_copy(item, shared) for item in value]
+    if kind is dict:
+        return {key: _state_copy(item, shared) for key, item in value.items()}
+    if kind in _GENERATORS or (kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu"):
+        return copy.deepcopy(value)
+    return value
 
 
 def _indices(batch: Any) -> list[Any]:
