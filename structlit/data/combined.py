@@ -5,6 +5,7 @@ from typing import Any
 
 from structlit.data.feed import Batch, Feed, FeedContext, Window
 from structlit.data.passes import CompositeFeed
+from structlit.data.transfer import copied
 
 
 class CombinedFeed(CompositeFeed):
@@ -36,7 +37,7 @@ class CombinedFeed(CompositeFeed):
             if windows:
                 even = even and all(window.even for window in windows.values())
                 present.append(any(w.present[0] for name, w in windows.items() if name not in self._finished))
-                self._newest = self._load(windows)
+                self._newest = self._load(windows, ahead=len(present) < rounds)
                 if present[-1]:
                     mine.append(self._newest)
                 self.index += 1
@@ -51,11 +52,13 @@ class CombinedFeed(CompositeFeed):
             return {}
         return {name: fresh.get(name) or part.cycle(1) for name, part in self._parts.items()}
 
-    def _load(self, windows: dict[str, Window]) -> Batch:
+    def _load(self, windows: dict[str, Window], ahead: bool) -> Batch:
         # Now and not when the step asks, because a loader may have to start again before the window is full.
         loaded: dict[str, Any] = {name: w.fetch() if w.present[0] else None for name, w in windows.items()}
         world = self.context.world
         for name, window in windows.items():
+            if ahead and self._parts[name].feed.may_reuse:
+                loaded[name] = copied(loaded[name])
             if not window.even:
                 # At a loader's tail some ranks get nothing, but the step needs every part. They borrow one.
                 has_it = world.all_gather(window.present[0], f"count of the {self.context.name}'s batches")

@@ -56,6 +56,8 @@ class Feed(ABC):
     length: int | None
     """Rounds in an epoch, if known. It is the same on every rank."""
     batch_size: int | None = None
+    may_reuse = True
+    """Whether the source could write its next batch over the last, so that reading ahead needs a copy."""
     mixes = False
     """Whether steps draw from different data sets, and so may use different parameters."""
     dataset_name: str | None = None

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from structlit import rng
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
-from structlit.data.loading import Loading
+from structlit.data.loading import Loading, makes_new_batches
 from structlit.data.order import Order, chunks, draw_base_seed
+from structlit.data.transfer import wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 
@@ -29,6 +30,7 @@ class IndexedFeed(Feed):
         self._order, self._loading = Order(loader, context), Loading(loader)
         self._batched = loader.batch_sampler is not None
         self.batch_size = self._order.batch_size if self._batched else None
+        self.may_reuse = not (listed or makes_new_batches(loader))
         self._position = 0
         self._known_as: str | None = None
 
@@ -136,6 +138,7 @@ class IndexedFeed(Feed):
         return window
 
     def _load(self, indices: list[Any]) -> Batch:
+        wait_for_copies()
         batch = self._loading.load(indices) if self._loaded is None else next(self._loaded)
         return batch, len(indices) if self._batched else sample_count(batch)
 
@@ -145,6 +148,7 @@ class IndexedFeed(Feed):
                 f"This rank's {self.context.name} is empty, but every rank must run every step here. "
                 "Give all ranks the whole data set: the Engine shares it out."
             )
+        wait_for_copies()
         batch = self._loading.load(self._example)
         return batch, sample_count(batch)
 

@@ -66,6 +66,11 @@ class Loading:
         self._iterator = self._workers = None
 
 
+def makes_new_batches(loader: DataLoader[Any]) -> bool:
+    """Whether PyTorch itself gives each batch its memory."""
+    return loader.num_workers > 0 or (loader.collate_fn is default_collate and loader.batch_sampler is not None)
+
+
 def stop_workers(iterator: Any) -> None:
     """End a DataLoader's processes now, not when the garbage collector gets to it."""
     if shutdown := getattr(iterator, "_shutdown_workers", None):

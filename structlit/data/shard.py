@@ -9,8 +9,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from structlit import rng
 from structlit.data.feed import tell_epoch
+from structlit.data.transfer import copied
 
 T = TypeVar("T")
+_AHEAD = 32
+"""Items read at a time, because forking the generators for each would be slow."""
 
 
 def shard(stream: Iterable[T]) -> IterableDataset[T]:
@@ -39,18 +42,17 @@ class ShardedStream(IterableDataset[Any]):
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         turn, turns = worker * self._ranks + self._rank, workers * self._ranks
-        for number, item in enumerate(islice(self._whole(), self._skip, None)):
-            if number // self._block % turns == turn:
-                yield item
-
-    def _whole(self) -> Iterator[Any]:
-        """The stream with the same random draws in every reader, without which their shares would overlap."""
         # A forked worker cannot use CUDA.
-        device, iterator = rng.CPU if get_worker_info() else self._device, None
+        device, items = rng.CPU if info else self._device, None
         for number in count():
+            mine, read = [], 0
+            # The same random draws in every reader, without which their shares would overlap.
             with rng.forked(device, rng.derive(self._seed, number)):
-                iterator = iter(self.stream) if iterator is None else iterator
-                items = list(islice(iterator, 32))
-            yield from items
-            if len(items) < 32:
+                items = enumerate(self.stream, -self._skip) if items is None else items
+                for place, item in islice(items, _AHEAD):
+                    read += 1
+                    if place >= 0 and place // self._block % turns == turn:
+                        mine.append(copied(item))
+            yield from mine
+            if read < _AHEAD:
                 return

@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from structlit import rng
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
 from structlit.data.indexed import restarts_epoch
-from structlit.data.loading import WorkerStart, stop_workers
+from structlit.data.loading import WorkerStart, makes_new_batches, stop_workers
 from structlit.data.order import chunks
 from structlit.data.shard import ShardedStream
+from structlit.data.transfer import copied, wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 
@@ -54,6 +55,7 @@ class StreamFeed(Feed):
         self._plain_loader = type(source).__iter__ is DataLoader.__iter__
         self._workers = 0 if self._loader is None else self._loader.num_workers
         self.batch_size = None if self._loader is None else self._loader.batch_size
+        self.may_reuse = not (self._plain_loader and makes_new_batches(self._source))
         candidates = (source,) if self._workers else (source, self._dataset)
         self._keeper: Any = next((c for c in candidates if hasattr(c, "load_state_dict")), None)
         """What holds the stream's own state, if anything does."""
@@ -140,6 +142,7 @@ class StreamFeed(Feed):
     def _next(self) -> Any:
         context = self.context
         assert self._iterator is not None
+        wait_for_copies()
         with context.own_draws(self._epoch, context.world.rank, self._read):
             batch = next(self._iterator, _END)
         if batch is _END:
@@ -154,11 +157,12 @@ class StreamFeed(Feed):
             return None
         mine: list[Batch] = []
         while len(mine) < wanted and not self._ended and (batch := self._next()) is not _END:
-            mine.append((batch[0], batch[1]))
+            ahead = self.may_reuse and len(mine) + 1 < wanted
+            mine.append((copied(batch[0]) if ahead else batch[0], batch[1]))
         if not self._checked:
             self._check(mine)
-        if mine and self.context.stand_ins:
-            self._example = mine[-1]
+        if mine and self.context.stand_ins and self._example is None:
+            self._example = copied(mine[0])
         present, even = self._agree(len(mine), wanted)
         window = Window(self.index, present, iter(mine).__next__, even)
         self.index += len(present)
@@ -175,7 +179,7 @@ class StreamFeed(Feed):
         if not busy and self.index == 0:
             raise ConfigurationError(f"The {context.name} is empty. Check its source, and that it can be read again.")
         if busy and context.stand_ins and len(busy) < world.size:
-            self._example = world.broadcast(mine[0] if mine else None, "stand-in batch", busy[0])
+            self._example = world.broadcast(copied(mine[0]) if mine else None, "stand-in batch", busy[0])
         if isinstance(self._dataset, ShardedStream):
             return
         marks = [mark for _, mark in views if mark is not None]

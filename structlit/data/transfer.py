@@ -1,11 +1,15 @@
-"""Moving a batch to the device."""
+"""Copying a batch: to the device, or out of memory that its source may use again."""
 
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from structlit.tree import map_tensors
+
+_in_flight: dict[torch.cuda.Stream, torch.cuda.Event] = {}
+"""The end of each stream's newest copy from memory that came already pinned."""
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -18,6 +22,24 @@ def to_device(batch: Any, device: torch.device) -> Any:
     batch = map_tensors(batch, partial(_to_cuda, device, compute, copies))
     compute.wait_stream(copies)
     return batch
+
+
+def wait_for_copies() -> None:
+    """Call it before a source makes its next batch, which it may write over the last one."""
+    while _in_flight:
+        _in_flight.popitem()[1].synchronize()
+
+
+def copied(batch: Any) -> Any:
+    """The batch with tensors, arrays and containers of its own."""
+    kind = type(batch)
+    if kind is list or kind is tuple:
+        return kind(map(copied, batch))
+    if kind is dict:
+        return {key: copied(item) for key, item in batch.items()}
+    if isinstance(batch, np.ndarray):
+        return batch.copy()
+    return map_tensors(batch, lambda item: item.clone() if isinstance(item, torch.Tensor) else item)
 
 
 def cast(batch: Any, dtype: torch.dtype) -> Any:
@@ -37,5 +59,7 @@ def _to_cuda(device: torch.device, compute: torch.cuda.Stream, copies: torch.cud
     pinned = item if item.is_pinned() else (item.contiguous() if 0 in item.stride() else item).pin_memory()
     with torch.cuda.stream(copies):
         moved = pinned.to(device, non_blocking=True)
+    if pinned is item:
+        _in_flight[copies] = copies.record_event()
     moved.record_stream(compute)
     return moved
