@@ -142,7 +142,7 @@ class Meters:
         """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
         mine = [m for m in self.meters.values() if m.metric is not None and m.options.suffix in (self.suffix, "")]
         for meter in mine:
-            meter.sealed.append(objects.copy_state(objects.find_metrics(meter.metric)))
+            meter.sealed.append(objects.copy_updates(objects.find_metrics(meter.metric)))
         for meter in mine:
             meter.metric.reset()
 
@@ -159,7 +159,7 @@ class Meters:
         for name, meter in self.meters.items():
             path, loose = paths.get(id(meter.metric)), list(meter.sealed)
             if meter.metric is not None and path is None:
-                loose.append(objects.copy_state(objects.find_metrics(meter.metric)))
+                loose.append(objects.copy_updates(objects.find_metrics(meter.metric)))
             states[name] = meter.state_dict() | {"path": path, "sealed": loose}
         return {"meters": states, "samples": self.samples}
 

@@ -17,6 +17,10 @@ from structlit.distributed import gather_ragged
 State = dict[str, dict[str, Any]]
 """For a metric and each metric inside it, by path: its states and its count of updates."""
 _COUNT = "_update_count"
+_SEEN = "_num_vals_seen"
+"""What `Running` counts its updates in. torchmetrics does not register it as a state."""
+_EXTREMES = ("min_val", "max_val")
+"""What `MinMaxMetric` remembers from one `compute` to the next, across resets. Neither is registered."""
 _FEW = 2**14
 
 
@@ -36,8 +40,19 @@ def find_metrics(module: nn.Module) -> dict[str, Any]:
 
 
 def copy_state(metrics: dict[str, Any]) -> State:
+    """All that a checkpoint needs."""
+    return _copy_named(metrics, (_COUNT, _SEEN, *_EXTREMES))
+
+
+def copy_updates(metrics: dict[str, Any]) -> State:
+    """What the updates since the last reset have left."""
+    return _copy_named(metrics, (_COUNT, _SEEN))
+
+
+def _copy_named(metrics: dict[str, Any], others: tuple[str, ...]) -> State:
     return {
-        path: {_COUNT: metric._update_count} | {name: _copy(getattr(metric, name)) for name in metric._defaults}
+        path: {name: _copy(getattr(metric, name)) for name in metric._defaults}
+        | {name: value for name in others if name not in metric._defaults and isinstance(value := vars(metric).get(name), int | torch.Tensor)}
         for path, metric in metrics.items()
     }
 
@@ -48,12 +63,13 @@ def _copy(value: Any) -> Any:
 
 
 def on_device(state: State, device: torch.device | str) -> State:
-    def move(value: Any) -> Any:
-        if isinstance(value, list):
-            return [move(item) for item in value]
-        return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
+    return {path: {name: _move(value, device, device) for name, value in own.items()} for path, own in state.items()}
 
-    return {path: {name: move(value) for name, value in own.items()} for path, own in state.items()}
+
+def _move(value: Any, device: torch.device | str, of_lists: torch.device | str) -> Any:
+    if isinstance(value, list):
+        return [_move(item, of_lists, of_lists) for item in value]
+    return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def set_state(metrics: dict[str, Any], state: State) -> None:
@@ -66,13 +82,14 @@ def set_state(metrics: dict[str, Any], state: State) -> None:
 def set_merged(metrics: dict[str, Any], states: list[State]) -> None:
     """Give each metric the state that it would have after seeing the data behind all of `states`."""
     for path, metric in metrics.items():
-        parts = [on_device({path: s[path]}, metric.device)[path] for s in states if path in s]
-        used = [part for part in parts if part[_COUNT]] or parts[:1]
+        devices = metric.device, "cpu" if metric.compute_on_cpu else metric.device
+        parts = [{name: _move(value, *devices) for name, value in s[path].items()} for s in states if path in s]
+        used = [part for part in parts if part[_COUNT] or part.get(_SEEN)] or parts[:1]
         if not used:
             metric.reset()
             continue
         merged = {name: _merge([part[name] for part in used], metric._reductions[name]) for name in metric._defaults}
-        set_state({path: metric}, {path: merged | {_COUNT: sum(part[_COUNT] for part in used)}})
+        set_state({path: metric}, {path: used[0] | merged | {_COUNT: sum(part[_COUNT] for part in used)}})
 
 
 def _merge(values: list[Any], reduction: Any) -> Any:
@@ -117,7 +134,7 @@ def from_counters(metric: Any, numbers: list[float]) -> State:
 def compute_merged(metric: Any, states: list[State]) -> Any:
     """What the metric gives for all of `states`, with no collective and no change to the metric."""
     metrics = find_metrics(metric)
-    own, syncs = copy_state(metrics), [(part, part._to_sync) for part in metrics.values()]
+    own, syncs = copy_updates(metrics), [(part, part._to_sync) for part in metrics.values()]
     try:
         set_merged(metrics, states)
         for part, _ in syncs:

@@ -110,7 +110,7 @@ def _object_readings(chosen: dict[str, Meter], world: World, kind: str, step: in
         return []
     mine = {}
     for name, meter in chosen.items():
-        live = [] if meter.metric is None else [objects.copy_state(objects.find_metrics(meter.metric))]
+        live = [] if meter.metric is None else [objects.copy_updates(objects.find_metrics(meter.metric))]
         states = meter.sealed + live
         mine[name] = (bool(live), [objects.on_device(s, "cpu") for s in states] if world.size > 1 else states)
     everyone = world.all_gather(mine, "metric states")
