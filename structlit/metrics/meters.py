@@ -30,6 +30,8 @@ class Meters:
         self.overall = False
         """Whether a value also counts towards its name without the suffix."""
         self.samples = 0
+        self._set_aside: dict[int, tuple[Any, list[objects.State]]] = {}
+        """Each metric object that `seal` has reset, by identity, and what it held each time."""
         self._pending: list[tuple[Meter, Any, Any]] = []
         self._copied: tuple[Any, int, Any] = _NOTHING_COPIED
         """The newest logged tensor with a gradient, its version and its copy. It is usually the loss as well."""
@@ -141,15 +143,24 @@ class Meters:
     def seal(self) -> None:
         """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
         mine = [m for m in self.meters.values() if m.metric is not None and m.options.suffix in (self.suffix, "")]
+        held = {}
         for meter in mine:
-            meter.sealed.append(objects.copy_updates(objects.find_metrics(meter.metric)))
+            parts = objects.find_metrics(meter.metric)
+            meter.sealed.append(state := objects.copy_updates(parts))
+            held |= {id(part): (part, state[path]) for path, part in parts.items()}
         for meter in mine:
             meter.metric.reset()
+        for key, (part, own) in held.items():
+            # A metric inside another is reset only if the outer one sees to it.
+            if not part.update_called:
+                self._set_aside.setdefault(key, (part, []))[1].append({"": own})
 
     def clear(self) -> list[Any]:
-        """Start afresh, and return the metric objects that were logged, for the caller to reset."""
+        """Start afresh. Returns the logged metric objects, holding all loaders' updates, for the caller to reset."""
+        for part, states in self._set_aside.values():
+            objects.set_merged({"": part}, [*states, objects.copy_updates({"": part})])
         logged = [meter.metric for meter in self.meters.values() if meter.metric is not None]
-        self.meters, self.agreed = {}, []
+        self.meters, self.agreed, self._set_aside = {}, [], {}
         return logged
 
     def state_dict(self, attributes: dict[str, Any]) -> dict[str, Any]:
