@@ -49,6 +49,9 @@ class Meters:
         batch_size: Any,
     ) -> None:
         metric = None
+        if batch_size is not None and type(batch_size) is not int:
+            # It is read many steps later, when the caller may have written over it.
+            batch_size = batch_size.detach().clone() if isinstance(batch_size, Tensor) else float(batch_size)
         if type(value) is Tensor and not value.ndim:
             # A copy, because `loss += penalty` after logging would change a mere view.
             if value.requires_grad:
@@ -57,7 +60,7 @@ class Meters:
                 value = value.clone()
         elif objects.is_metric(value):
             metric, value = value, value._forward_cache
-            value = value.detach() if isinstance(value, Tensor) and value.ndim == 0 else None
+            value = value.detach().clone() if isinstance(value, Tensor) and value.ndim == 0 else None
         elif type(value) is not float:
             value = _as_number(name, value)
         if metric is None and not self.suffix and type(name) is str and name in self.meters:
