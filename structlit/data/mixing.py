@@ -59,7 +59,9 @@ class Mixing:
                 raise ConfigurationError(f"ratios has no entry for {name!r}. Give it one; 0 keeps it out of training.")
         return [name for name in names if name in wanted]
 
-    def choose(self, sizes: Mapping[str, Any], seed: int, epoch: int, step: int, per_epoch: int, device: torch.device = rng.CPU) -> str:
+    def choose(
+        self, sizes: Mapping[str, Any], seed: int, epoch: int, step: int, per_epoch: int, device: torch.device = rng.CPU
+    ) -> str:
         """`sizes` are the data sets' numbers of steps. The answer depends on the arguments alone."""
         names, seed = list(sizes), rng.derive(seed, "mixing", epoch, step)
         if callable(self.rule):

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -191,8 +191,8 @@ def _state_copy(value: Any, shared: set[int]) -> Any:
         return value
     if kind is list:
         return [_state_copy(item, shared) for item in value]
-    if kind is dict:
-        return {key: _state_copy(item, shared) for key, item in value.items()}
+    if kind is dict or kind is defaultdict:
+        return value | {key: _state_copy(item, shared) for key, item in value.items()}
     if kind in _GENERATORS or (kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu"):
         return copy.deepcopy(value)
     return value

@@ -33,6 +33,8 @@ def wait_for_copies() -> None:
 def copied(batch: Any) -> Any:
     """The batch with tensors, arrays and containers of its own."""
     kind = type(batch)
+    if kind is int or kind is float or kind is str:
+        return batch
     if kind is list or kind is tuple:
         return kind(map(copied, batch))
     if kind is dict:

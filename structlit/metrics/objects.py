@@ -6,6 +6,7 @@ torchmetrics takes seconds to import and is never imported here: its objects exi
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -51,8 +52,8 @@ def copy_updates(metrics: dict[str, Any]) -> State:
 
 def _copy_named(metrics: dict[str, Any], others: tuple[str, ...]) -> State:
     return {
-        path: {name: _copy(getattr(metric, name)) for name in metric._defaults}
-        | {name: value for name in others if name not in metric._defaults and isinstance(value := vars(metric).get(name), int | torch.Tensor)}
+        path: {name: value for name in others if isinstance(value := vars(metric).get(name), int | torch.Tensor)}
+        | {name: _copy(getattr(metric, name)) for name in metric._defaults}
         for path, metric in metrics.items()
     }
 
@@ -151,9 +152,17 @@ def safe_syncing(module: nn.Module) -> Iterator[None]:
     """For users who call `compute` themselves: torchmetrics' own gather aborts when a rank has seen no sample."""
     changed = [metric for metric in find_metrics(module).values() if metric.dist_sync_fn is None]
     for metric in changed:
-        metric.dist_sync_fn = gather_ragged
+        shapes = {getattr(default, "shape", None) for default in metric._defaults.values()}
+        stacks = None in metric._reductions.values() and len(shapes) == 1 and all(shapes)
+        metric.dist_sync_fn = partial(_gather_unstacked, *shapes) if stacks else gather_ragged
     try:
         yield
     finally:
         for metric in changed:
             metric.dist_sync_fn = None
+
+
+def _gather_unstacked(shape: torch.Size, tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    """Merged states that have no reduction, such as Pearson's, are a stack. Each layer counts as one more rank."""
+    parts = gather_ragged(tensor, group)
+    return [layer for part in parts for layer in (part.unbind() if part.shape[1:] == shape else [part])]
