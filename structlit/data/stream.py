@@ -55,7 +55,7 @@ class StreamFeed(Feed):
         self._plain_loader = type(source).__iter__ is DataLoader.__iter__
         self._workers = 0 if self._loader is None else self._loader.num_workers
         self.batch_size = None if self._loader is None else self._loader.batch_size
-        self.may_reuse = not (self._plain_loader and makes_new_batches(self._source))
+        self.may_reuse = self._loader is None or not (self._plain_loader and makes_new_batches(self._loader))
         candidates = (source,) if self._workers else (source, self._dataset)
         self._keeper: Any = next((c for c in candidates if hasattr(c, "load_state_dict")), None)
         """What holds the stream's own state, if anything does."""

@@ -146,7 +146,7 @@ class Meters:
     def seal(self) -> None:
         """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
         mine = [m for m in self.meters.values() if m.metric is not None and m.options.suffix in (self.suffix, "")]
-        held = {}
+        held: dict[int, tuple[Any, dict[str, Any]]] = {}
         for meter in mine:
             parts = objects.find_metrics(meter.metric)
             meter.sealed.append(state := objects.copy_updates(parts))

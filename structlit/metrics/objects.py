@@ -152,9 +152,9 @@ def safe_syncing(module: nn.Module) -> Iterator[None]:
     """For users who call `compute` themselves: torchmetrics' own gather aborts when a rank has seen no sample."""
     changed = [metric for metric in find_metrics(module).values() if metric.dist_sync_fn is None]
     for metric in changed:
-        shapes = {getattr(default, "shape", None) for default in metric._defaults.values()}
+        shapes: set[Any] = {getattr(default, "shape", None) for default in metric._defaults.values()}
         stacks = None in metric._reductions.values() and len(shapes) == 1 and all(shapes)
-        metric.dist_sync_fn = partial(_gather_unstacked, *shapes) if stacks else gather_ragged
+        metric.dist_sync_fn = partial(_gather_unstacked, shapes.pop()) if stacks else gather_ragged
     try:
         yield
     finally:

@@ -40,11 +40,12 @@ class TwoLoaders(Classifier):
         self.log_dict(self.ranking.compute() | {"correlation": self.pearson.compute()})
 
 
+@pytest.mark.filterwarnings("ignore:No .* samples")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_epoch_end_hook_finds_the_updates_of_all_loaders(ranks):
     def run():
         module = TwoLoaders()
-        return [engine().validate(module, [loader(12, 4), loader(4, 4, seed=1)]) for _ in range(2)]
+        return [engine().validate(module, [loader(12, 4), loader(4, size, seed=1)]) for size in (4, 2)]
 
     (x0, y0), (x1, y1) = points(12).tensors, points(4, 1).tensors
     x, y = torch.cat([x0, x1]), torch.cat([y0, y1])
