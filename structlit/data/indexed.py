@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, tee
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from structlit import rng
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
-from structlit.data.loading import Loading
+from structlit.data.loading import Loading, makes_new_batches
 from structlit.data.order import Order, chunks, draw_base_seed
+from structlit.data.transfer import wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 
@@ -28,6 +30,7 @@ class IndexedFeed(Feed):
         self._order, self._loading = Order(loader, context), Loading(loader)
         self._batched = loader.batch_sampler is not None
         self.batch_size = self._order.batch_size if self._batched else None
+        self.may_reuse = not (listed or makes_new_batches(loader))
         self._position = 0
         self._known_as: str | None = None
 
@@ -62,7 +65,8 @@ class IndexedFeed(Feed):
             draw_base_seed(self._loader, epoch)
         if context.training:
             # Evaluation may share the data set, and comes in the middle of an epoch.
-            tell_epoch(self._loader.dataset, epoch)
+            with context.own_draws("set_epoch", epoch):
+                tell_epoch(self._loader.dataset, epoch)
         batches, head = self._order.batches(epoch, self._position)
         self._recognise(head)
         rounds = self._deal(batches)
@@ -72,15 +76,13 @@ class IndexedFeed(Feed):
         if self._loading.in_workers:
             rounds, ahead = tee(rounds)
             owner = context.world.rank if self._per_rank else None
-            self._loaded = self._loading.through_workers(
-                (
-                    mine,
-                    epoch,
-                    rng.derive(context.seed, context.name, epoch, owner, at + sum(map(len, dealt[: self._place]))),
-                )
+            derive = partial(rng.derive, context.seed, context.name, epoch)
+            tasks = (
+                (mine, epoch, derive(owner, at + sum(map(len, dealt[: self._place]))))
                 for at, dealt in ahead
                 for mine in dealt[self._place : self._place + 1]
             )
+            self._loaded = self._loading.through_workers(tasks, derive("workers", context.world.rank))
         self._rounds, self._next = rounds, next(rounds, None)
         self._example = self._next[1][0] if self._next else [0]
         self.exhausted = self._next is None and not self._per_rank
@@ -136,6 +138,7 @@ class IndexedFeed(Feed):
         return window
 
     def _load(self, indices: list[Any]) -> Batch:
+        wait_for_copies()
         batch = self._loading.load(indices) if self._loaded is None else next(self._loaded)
         return batch, len(indices) if self._batched else sample_count(batch)
 
@@ -145,14 +148,17 @@ class IndexedFeed(Feed):
                 f"This rank's {self.context.name} is empty, but every rank must run every step here. "
                 "Give all ranks the whole data set: the Engine shares it out."
             )
+        wait_for_copies()
         batch = self._loading.load(self._example)
         return batch, sample_count(batch)
 
     def reset(self) -> None:
         self.index = self._position = 0
+        self._order.end_pass()
         self._loading.end_epoch()
 
     def close(self) -> None:
+        self._order.end_pass()
         self._loading.close()
 
     def mark(self) -> tuple[int, int]:
@@ -169,6 +175,7 @@ class IndexedFeed(Feed):
             "span": self._span,
             "per_rank": self._per_rank,
             "order": self._known_as,
+            "blocks_read": dict(self._order.blocks_read),
         }
 
     @property
@@ -178,6 +185,7 @@ class IndexedFeed(Feed):
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         world = self.context.world
         state = states[world.rank if len(states) == world.size else 0]
+        self._order.blocks_read = dict(state.get("blocks_read", {}))
         if state["index"] == 0:
             return
         self._check_kind(state, "indexed")

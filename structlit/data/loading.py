@@ -34,7 +34,8 @@ class Loading:
     def in_workers(self) -> bool:
         return self._loader.num_workers > 0
 
-    def through_workers(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def through_workers(self, tasks: Iterable[Task], seed: int) -> Iterator[Any]:
+        """`seed` is behind `get_worker_info().seed`, if workers have to be started."""
         loader = self._loader
         if self._workers is None:
             self._workers = DataLoader(
@@ -48,7 +49,7 @@ class Loading:
                 worker_init_fn=WorkerStart(loader.worker_init_fn),
                 multiprocessing_context=loader.multiprocessing_context,
                 # Its own, or starting the workers would draw from the training generator.
-                generator=torch.Generator(),
+                generator=torch.Generator().manual_seed(seed),
                 prefetch_factor=loader.prefetch_factor,
                 persistent_workers=loader.persistent_workers,
             )
@@ -63,6 +64,11 @@ class Loading:
     def close(self) -> None:
         stop_workers(self._iterator)
         self._iterator = self._workers = None
+
+
+def makes_new_batches(loader: DataLoader[Any]) -> bool:
+    """Whether PyTorch itself gives each batch its memory."""
+    return loader.num_workers > 0 or (loader.collate_fn is default_collate and loader.batch_sampler is not None)
 
 
 def stop_workers(iterator: Any) -> None:

@@ -4,12 +4,16 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from structlit import rng
 from structlit.data.feed import tell_epoch
+from structlit.data.transfer import copied
 
 T = TypeVar("T")
+_AHEAD = 32
+"""Items read at a time, because forking the generators for each would be slow."""
 
 
 def shard(stream: Iterable[T]) -> IterableDataset[T]:
@@ -24,11 +28,12 @@ def shard(stream: Iterable[T]) -> IterableDataset[T]:
 class ShardedStream(IterableDataset[Any]):
     def __init__(self, stream: Iterable[Any]) -> None:
         self.stream = stream
-        self.place(rank=0, ranks=1, block=1, skip=0, seed=0)
+        self.place(0, 1, block=1, skip=0, seed=0, device=rng.CPU)
 
-    def place(self, *, rank: int, ranks: int, block: int, skip: int, seed: int) -> None:
+    def place(self, rank: int, ranks: int, *, block: int, skip: int, seed: int, device: torch.device) -> None:
         """After `skip` items, deal blocks of `block` items to the ranks in turn."""
         self._rank, self._ranks, self._block, self._skip, self._seed = rank, ranks, block, skip, seed
+        self._device = device
 
     def set_epoch(self, epoch: int) -> None:
         tell_epoch(self.stream, epoch)
@@ -37,17 +42,17 @@ class ShardedStream(IterableDataset[Any]):
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         turn, turns = worker * self._ranks + self._rank, workers * self._ranks
-        for number, item in enumerate(islice(self._whole(), self._skip, None)):
-            if number // self._block % turns == turn:
-                yield item
-
-    def _whole(self) -> Iterator[Any]:
-        """The stream with the same random draws in every reader, without which their shares would overlap."""
-        iterator = None
+        # A forked worker cannot use CUDA.
+        device, items = rng.CPU if info else self._device, None
         for number in count():
-            with rng.forked(seed=rng.derive(self._seed, number)):
-                iterator = iter(self.stream) if iterator is None else iterator
-                items = list(islice(iterator, 32))
-            yield from items
-            if len(items) < 32:
+            mine, read = [], 0
+            # The same random draws in every reader, without which their shares would overlap.
+            with rng.forked(device, rng.derive(self._seed, number)):
+                items = enumerate(self.stream, -self._skip) if items is None else items
+                for place, item in islice(items, _AHEAD):
+                    read += 1
+                    if place >= 0 and place // self._block % turns == turn:
+                        mine.append(copied(item))
+            yield from mine
+            if read < _AHEAD:
                 return

@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from structlit import rng
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
 from structlit.data.indexed import restarts_epoch
-from structlit.data.loading import WorkerStart, stop_workers
+from structlit.data.loading import WorkerStart, makes_new_batches, stop_workers
 from structlit.data.order import chunks
 from structlit.data.shard import ShardedStream
+from structlit.data.transfer import copied, wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 
@@ -54,6 +55,7 @@ class StreamFeed(Feed):
         self._plain_loader = type(source).__iter__ is DataLoader.__iter__
         self._workers = 0 if self._loader is None else self._loader.num_workers
         self.batch_size = None if self._loader is None else self._loader.batch_size
+        self.may_reuse = self._loader is None or not (self._plain_loader and makes_new_batches(self._loader))
         candidates = (source,) if self._workers else (source, self._dataset)
         self._keeper: Any = next((c for c in candidates if hasattr(c, "load_state_dict")), None)
         """What holds the stream's own state, if anything does."""
@@ -77,12 +79,13 @@ class StreamFeed(Feed):
             self._keeper.load_state_dict(self._own_state)
             self._own_state, self._may_be_spent = None, True
         samplers = (getattr(self._source, name, None) for name in ("sampler", "batch_sampler"))
-        for target in {id(t): t for t in (self._source, self._dataset, *samplers)}.values():
-            tell_epoch(target, epoch)
+        with context.own_draws("set_epoch", epoch):
+            for target in {id(t): t for t in (self._source, self._dataset, *samplers)}.values():
+                tell_epoch(target, epoch)
         if isinstance(self._dataset, ShardedStream):
             seed, world = rng.derive(context.seed, context.name, epoch), context.world
             self._dataset.place(
-                rank=world.rank, ranks=world.size, block=self.batch_size or 1, skip=self._skip, seed=seed
+                world.rank, world.size, block=self.batch_size or 1, skip=self._skip, seed=seed, device=world.device
             )
         self.exhausted = False
         resumes_itself = self._own_state is not None
@@ -139,7 +142,8 @@ class StreamFeed(Feed):
     def _next(self) -> Any:
         context = self.context
         assert self._iterator is not None
-        with rng.forked(seed=rng.derive(context.seed, context.name, self._epoch, context.world.rank, self._read)):
+        wait_for_copies()
+        with context.own_draws(self._epoch, context.world.rank, self._read):
             batch = next(self._iterator, _END)
         if batch is _END:
             self._ended = True
@@ -153,11 +157,12 @@ class StreamFeed(Feed):
             return None
         mine: list[Batch] = []
         while len(mine) < wanted and not self._ended and (batch := self._next()) is not _END:
-            mine.append((batch[0], batch[1]))
+            ahead = self.may_reuse and len(mine) + 1 < wanted
+            mine.append((copied(batch[0]) if ahead else batch[0], batch[1]))
         if not self._checked:
             self._check(mine)
-        if mine and self.context.stand_ins:
-            self._example = mine[-1]
+        if mine and self.context.stand_ins and self._example is None:
+            self._example = copied(mine[0])
         present, even = self._agree(len(mine), wanted)
         window = Window(self.index, present, iter(mine).__next__, even)
         self.index += len(present)
@@ -174,7 +179,7 @@ class StreamFeed(Feed):
         if not busy and self.index == 0:
             raise ConfigurationError(f"The {context.name} is empty. Check its source, and that it can be read again.")
         if busy and context.stand_ins and len(busy) < world.size:
-            self._example = world.broadcast(mine[0] if mine else None, "stand-in batch", busy[0])
+            self._example = world.broadcast(copied(mine[0]) if mine else None, "stand-in batch", busy[0])
         if isinstance(self._dataset, ShardedStream):
             return
         marks = [mark for _, mark in views if mark is not None]

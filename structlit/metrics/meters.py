@@ -30,6 +30,8 @@ class Meters:
         self.overall = False
         """Whether a value also counts towards its name without the suffix."""
         self.samples = 0
+        self._set_aside: dict[int, tuple[Any, list[objects.State]]] = {}
+        """Each metric object that `seal` has reset, by identity, and what it held each time."""
         self._pending: list[tuple[Meter, Any, Any]] = []
         self._copied: tuple[Any, int, Any] = _NOTHING_COPIED
         """The newest logged tensor with a gradient, its version and its copy. It is usually the loss as well."""
@@ -47,6 +49,9 @@ class Meters:
         batch_size: Any,
     ) -> None:
         metric = None
+        if batch_size is not None and type(batch_size) is not int:
+            # It is read many steps later, when the caller may have written over it.
+            batch_size = batch_size.detach().clone() if isinstance(batch_size, Tensor) else float(batch_size)
         if type(value) is Tensor and not value.ndim:
             # A copy, because `loss += penalty` after logging would change a mere view.
             if value.requires_grad:
@@ -55,7 +60,7 @@ class Meters:
                 value = value.clone()
         elif objects.is_metric(value):
             metric, value = value, value._forward_cache
-            value = value.detach() if isinstance(value, Tensor) and value.ndim == 0 else None
+            value = value.detach().clone() if isinstance(value, Tensor) and value.ndim == 0 else None
         elif type(value) is not float:
             value = _as_number(name, value)
         if metric is None and not self.suffix and type(name) is str and name in self.meters:
@@ -141,15 +146,24 @@ class Meters:
     def seal(self) -> None:
         """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
         mine = [m for m in self.meters.values() if m.metric is not None and m.options.suffix in (self.suffix, "")]
+        held: dict[int, tuple[Any, dict[str, Any]]] = {}
         for meter in mine:
-            meter.sealed.append(objects.copy_state(objects.find_metrics(meter.metric)))
+            parts = objects.find_metrics(meter.metric)
+            meter.sealed.append(state := objects.copy_updates(parts))
+            held |= {id(part): (part, state[path]) for path, part in parts.items()}
         for meter in mine:
             meter.metric.reset()
+        for key, (part, own) in held.items():
+            # A metric inside another is reset only if the outer one sees to it.
+            if not part.update_called:
+                self._set_aside.setdefault(key, (part, []))[1].append({"": own})
 
     def clear(self) -> list[Any]:
-        """Start afresh, and return the metric objects that were logged, for the caller to reset."""
+        """Start afresh. Returns the logged metric objects, holding all loaders' updates, for the caller to reset."""
+        for part, states in self._set_aside.values():
+            objects.set_merged({"": part}, [*states, objects.copy_updates({"": part})])
         logged = [meter.metric for meter in self.meters.values() if meter.metric is not None]
-        self.meters, self.agreed = {}, []
+        self.meters, self.agreed, self._set_aside = {}, [], {}
         return logged
 
     def state_dict(self, attributes: dict[str, Any]) -> dict[str, Any]:
@@ -159,7 +173,7 @@ class Meters:
         for name, meter in self.meters.items():
             path, loose = paths.get(id(meter.metric)), list(meter.sealed)
             if meter.metric is not None and path is None:
-                loose.append(objects.copy_state(objects.find_metrics(meter.metric)))
+                loose.append(objects.copy_updates(objects.find_metrics(meter.metric)))
             states[name] = meter.state_dict() | {"path": path, "sealed": loose}
         return {"meters": states, "samples": self.samples}
 
