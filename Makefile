@@ -1,17 +1,22 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
+PINS ?= requirements/pins.txt
 BIN := $(VENV)/bin
 # Compiling every installed file takes minutes, so Python compiles and keeps those that are imported.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark gpu wheel
+.PHONY: demo test test-oldest lint benchmark gpu wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-oldest:
+	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest PINS=requirements/oldest.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,7 +33,7 @@ gpu: $(VENV)/.dev
 wheel: $(VENV)/.dev
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
-$(VENV)/.demo: pyproject.toml requirements/pins.txt
+$(VENV)/.demo: pyproject.toml $(PINS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[examples]"

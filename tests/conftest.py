@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from structlit import seed_everything
+from structlit.strategies.fsdp import torch_can_shard
 from tests.support.s3 import bucket  # noqa: F401
 
 
@@ -16,3 +17,9 @@ def clean_start(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    arguments = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    shards = item.get_closest_marker("fsdp") or any(
+        type(each) is str and each in ("fsdp", "hsdp") for each in arguments
+    )
+    if shards and not torch_can_shard():
+        pytest.skip("fsdp needs a newer torch")

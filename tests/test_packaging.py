@@ -4,14 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 import zipfile
+from importlib.metadata import distribution, requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
+EXTRAS = ("cli", "examples")
 pytestmark = pytest.mark.integration
 
 TYPED_CALLBACK = """
@@ -45,22 +47,35 @@ def source(tmp_path):
     return folder
 
 
+def link_declared(packages):
+    """Link in what structlit declares, and nothing else. That saves installing torch again."""
+    waiting, seen = [("structlit", extra) for extra in ("", *EXTRAS)], set()
+    while waiting:
+        seen.add(entry := waiting.pop())
+        for needed in map(Requirement, requires(entry[0]) or ()):
+            if needed.marker is None or needed.marker.evaluate({"extra": entry[1]}):
+                waiting += {(needed.name, extra) for extra in ("", *needed.extras)} - seen
+    for package in map(distribution, {name for name, _ in seen} - {"structlit"}):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(package.locate_file(top))
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_the_example_and_the_command_line(route, source, tmp_path):
     target = f"git+{source.as_uri()}"
     if route == "wheel":
         call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
-        (target,) = tmp_path.glob("*.whl")
+        (wheel,) = tmp_path.glob("*.whl")
+        target = wheel.as_uri()
         files = {path.relative_to(ROOT).as_posix() for path in (ROOT / "structlit").rglob("*.py")}
-        assert {n for n in zipfile.ZipFile(target).namelist() if "dist-info" not in n} == {*files, "structlit/py.typed"}
+        assert {n for n in zipfile.ZipFile(wheel).namelist() if "dist-info" not in n} == {*files, "structlit/py.typed"}
 
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
     python = home / "bin" / "python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target)
-    # It borrows this environment's third-party packages, to save installing torch again.
-    (packages,) = home.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    link_declared(*home.glob("lib/*/site-packages"))
+    call(sys.executable, "-m", "pip", "--python", python, "install", f"structlit[{','.join(EXTRAS)}] @ {target}")
     shutil.rmtree(source)
     assert call(python, "-c", "import structlit; print(structlit.__file__)").startswith(str(home))
 
@@ -68,6 +83,18 @@ def test_an_installed_copy_runs_the_example_and_the_command_line(route, source, 
     assert call(python, "digits.py", "--epochs", 1, "--run-dir", "run").splitlines()[-1].startswith("test accuracy")
     assert "finished" in call(home / "bin" / "structlit", "inspect", "run")
     call(python, "-m", "structlit", "verify", "run")
+    if route == "wheel":
+        for name in ("two_tasks.py", "two_tasks.yaml"):
+            shutil.copy(ROOT / "examples" / name, tmp_path)
+        call(home / "bin" / "structlit", "fit", "--config", "two_tasks.yaml", "--engine.max_epochs", 1)
+        call(home / "bin" / "structlit", "plot", "runs/two_tasks")
+        assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_oldest_versions_that_are_tested_are_the_ones_declared():
+    declared = {each.name: str(each.specifier) for each in map(Requirement, requires("structlit")) if each.specifier}
+    lines = (ROOT / "requirements" / "oldest.txt").read_text().split("\n\n")[0].splitlines()[1:]
+    assert declared == {name: f">={version.removesuffix('.0')}" for name, version in (x.split("==") for x in lines)}
 
 
 def test_users_code_type_checks_and_a_wrong_argument_does_not(tmp_path):

@@ -138,7 +138,8 @@ class IndexedFeed(Feed):
         return window
 
     def _load(self, indices: list[Any]) -> Batch:
-        wait_for_copies()
+        if self.may_reuse:
+            wait_for_copies()
         batch = self._loading.load(indices) if self._loaded is None else next(self._loaded)
         return batch, len(indices) if self._batched else sample_count(batch)
 
@@ -148,7 +149,8 @@ class IndexedFeed(Feed):
                 f"This rank's {self.context.name} is empty, but every rank must run every step here. "
                 "Give all ranks the whole data set: the Engine shares it out."
             )
-        wait_for_copies()
+        if self.may_reuse:
+            wait_for_copies()
         batch = self._loading.load(self._example)
         return batch, sample_count(batch)
 

@@ -142,7 +142,8 @@ class StreamFeed(Feed):
     def _next(self) -> Any:
         context = self.context
         assert self._iterator is not None
-        wait_for_copies()
+        if self.may_reuse:
+            wait_for_copies()
         with context.own_draws(self._epoch, context.world.rank, self._read):
             batch = next(self._iterator, _END)
         if batch is _END:

@@ -7,6 +7,7 @@ from structlit.dtensor import local
 from structlit.errors import NonFiniteError, warn
 from structlit.loops.failure import fail, guarded
 from structlit.loops.validation import validate
+from structlit.metrics.objects import forget_results
 from structlit.progress import FitResult
 from structlit.run import publish
 from structlit.run.checkpoints import EMERGENCY, END
@@ -20,6 +21,7 @@ def summarise_epoch(run: Run, hooks: bool = True) -> None:
     publish.sync_summary(run, meters)
     logged = meters.clear()
     if hooks and run.hooks.on_train_epoch_end:
+        forget_results(run.module)
         call(run.hooks.on_train_epoch_end)
         publish.sync_summary(run, meters)
     for metric in logged + meters.clear():

@@ -20,6 +20,7 @@ from structlit.loops.output import read_weight
 from structlit.loops.records import open_loggers
 from structlit.loops.session import session
 from structlit.metrics.meters import Meters
+from structlit.metrics.objects import forget_results
 from structlit.run import publish, resume, state
 from structlit.run.hooks import Hooks, call, taking
 from structlit.run.recovery import BROKEN
@@ -147,6 +148,7 @@ def _conclude(run: Run, evaluation: Evaluation, meters: Meters) -> dict[str, flo
             evaluation.note_done()
     logged = meters.clear()
     if hook := evaluation.hook("epoch_end"):
+        forget_results(run.module)
         call(hook)
         metrics |= publish.sync_summary(run, meters, evaluation.prefix)
     for metric in logged + meters.clear():

@@ -20,7 +20,7 @@ def loader_of(run: Run, given: Any, kind: str) -> Any:
     owners = [owner for owner in (run.datamodule, run.module) if owner is not None]
     owner = next((owner for owner in owners if defines(owner, f"{kind}_dataloader")), None)
     if given is None and owner is not None:
-        with run.world.long_task(), rng.forked(seed=rng.derive(run.seed, "loader")):
+        with run.world.long_task(), rng.forked(run.world.device, seed=rng.derive(run.seed, "loader")):
             given = getattr(owner, f"{kind}_dataloader")()
     run.loaders[kind] = given
     return given

@@ -50,7 +50,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
         stack.enter_context(finishing(run, lambda: _data_hooks(run, "teardown")))
         with run.world.long_task():
             # The same draws on every rank, after a resume and in a later test, so that a random split stays one split.
-            with rng.forked(seed=rng.derive(run.seed, "setup")):
+            with rng.forked(run.world.device, seed=rng.derive(run.seed, "setup")):
                 call(_data_hooks(run, "setup"))
             run.module._configure_model_once()
             _attach_parts(run, stack)
@@ -110,7 +110,7 @@ def _seed(run: Run) -> None:
 
 def _prepare_data(run: Run) -> None:
     if run.world.local_rank == 0:
-        with run.world.long_task(), rng.forked():
+        with run.world.long_task(), rng.forked(run.world.device):
             for owner in (run.datamodule, run.module):
                 if owner is not None:
                     owner.prepare_data()

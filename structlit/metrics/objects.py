@@ -80,6 +80,15 @@ def set_state(metrics: dict[str, Any], state: State) -> None:
         metric._computed = None
 
 
+def forget_results(module: nn.Module) -> None:
+    """Before a hook that may call `compute`: a result that only some ranks have cached makes them skip its sync."""
+    set_state(find_metrics(module), {})
+
+
+def counts(metric: Any) -> dict[str, int]:
+    return {name: vars(metric)[name] for name in (_COUNT, _SEEN) if name in vars(metric)}
+
+
 def set_merged(metrics: dict[str, Any], states: list[State]) -> None:
     """Give each metric the state that it would have after seeing the data behind all of `states`."""
     for path, metric in metrics.items():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from structlit.metrics.objects import find_metrics
+from structlit.metrics.objects import counts, find_metrics
 
 _LARGE = 2**16
 
@@ -34,7 +34,7 @@ class Traces:
             self._note_buffers()
         for index, metric in enumerate(self._metrics):
             values = [getattr(metric, name) for name in metric._defaults]
-            stamp = (metric._update_count, [(id(v), v._version if torch.is_tensor(v) else len(v)) for v in values])
+            stamp = (counts(metric), [(id(v), v._version if torch.is_tensor(v) else len(v)) for v in values])
             if stamp != self._states[index][0]:
                 # A list only grows, so its length says all, and copying it at every step would be quadratic.
                 state = [(v, v.detach().clone() if torch.is_tensor(v) else len(v)) for v in values]
@@ -57,7 +57,7 @@ class Traces:
         for metric, (stamp, state) in zip(self._metrics, self._states, strict=True):
             for name, (value, kept) in state.items():
                 setattr(metric, name, value[:kept] if isinstance(value, list) else kept.clone())
-            metric._update_count, metric._computed = stamp[0], None
+            vars(metric).update(stamp[0], _computed=None)
         if not self._places:
             return True
         for (owner, name), buffer in zip(self._places, self._buffers, strict=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,6 +16,11 @@ from structlit.strategies.sharded import recompute, units
 from structlit.strategies.sharded.pacing import Pacer
 from structlit.strategies.sharded.units import Policy
 from structlit.strategies.sharded.wrapping import Wrapping, device_mesh
+
+
+def torch_can_shard() -> bool:
+    """2.11 is the oldest that passes the tests. On CPU ranks 2.6 fails, and 2.8 silently gives other weights."""
+    return Version(torch.__version__).release >= (2, 11)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,6 +46,13 @@ class FSDPStrategy(Strategy):
         for name in ("mixed_precision", "reshard_after_forward"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigurationError(f"{name}={getattr(self, name)!r}, but it must be True or False.")
+
+    def _check(self, processes: int) -> None:
+        if processes > 1 and not torch_can_shard():
+            raise ConfigurationError(
+                f"{type(self).__name__} needs torch 2.11 or newer, but this is {torch.__version__}. "
+                'Upgrade it, or use strategy="zero" or "ddp".'
+            )
 
     def setup(self, module: nn.Module, device: torch.device) -> None:
         dtype = self._precision.autocast_dtype if self.mixed_precision else None
@@ -125,6 +138,7 @@ class HSDPStrategy(FSDPStrategy):
             check_whole("shard_size", self.shard_size, 1)
 
     def _check(self, processes: int) -> None:
+        super()._check(processes)
         if processes > 1 and processes % (self.shard_size or 1):
             raise ConfigurationError(
                 f"shard_size={self.shard_size}, but the job has {processes} processes. Use a size that divides that."

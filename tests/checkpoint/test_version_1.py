@@ -1,41 +1,77 @@
-"""A run folder of format version 1 must resume for good.
+"""Run folders of format version 1 must open for good.
 
-`python -m tests.checkpoint.test_version_1` wrote it. After a release, never write it again: add another folder.
+`python -m tests.checkpoint.test_version_1` wrote them. After a release, never write them again: add others.
 """
 
+import json
 import os
+import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
-from structlit import ModelCheckpoint
+from structlit import EarlyStopping, ModelCheckpoint
+from structlit.callbacks import EMA
+from structlit.cli.main import main
+from tests.cli.project import CONFIG, plain_loop
+from tests.support.processes import on_ranks
 from tests.support.saving import Steps
 from tests.support.tasks import Classifier, assert_same, engine, loader, rows
 
-FOLDER = Path(__file__).parent / "version-1"
+FOLDER = Path(__file__).absolute().parent / "version-1"
 
 
-def train(run_dir, steps, *callbacks):
-    module, policy = Classifier(schedule=True), ModelCheckpoint(keep_last=1)
-    trainer = engine(max_steps=steps, run_dir=run_dir, seed=0, log_every_n_steps=1, callbacks=[policy, *callbacks])
-    trainer.fit(module, loader(16, 4, shuffle=True), ckpt_path="auto")
+def train(run_dir, steps, *callbacks, batch=4, **options):
+    module = Classifier(schedule=True)
+    callbacks = [ModelCheckpoint(keep_last=1), EMA(0.9), EarlyStopping("val_loss", patience=9), *callbacks]
+    trainer = engine(max_steps=steps, run_dir=run_dir, seed=0, log_every_n_steps=1, callbacks=callbacks, **options)
+    trainer.fit(module, loader(16, batch, shuffle=True), loader(4, batch, seed=1), ckpt_path="auto")
     return module
 
 
-def test_it_resumes_in_the_middle_of_an_epoch():
-    shutil.copytree(FOLDER, "run")
+@pytest.mark.parametrize("sample", [FOLDER / name for name in ("single", "zero", "fsdp")], ids=lambda path: path.name)
+def test_it_resumes_in_the_middle_of_an_epoch(sample):
+    shutil.copytree(sample, "run")
     steps = Steps()
     # Not bit for bit, as another machine wrote it.
     assert_same(train("run", 9, steps), train("whole", 9), tolerance=1e-5)
     assert steps.taken == [7, 8, 9]
-    assert rows("run") == [pytest.approx(row, abs=1e-5) for row in rows("whole")]
+    # The stored run was validated once more, where it stopped.
+    assert [row for row in rows("run") if row["step"] != 6] == [
+        pytest.approx(row, abs=1e-5) for row in rows("whole") if row["step"] != 6
+    ]
     assert os.listdir("run/checkpoints") == ["epoch=2-step=9"]
+
+
+def test_the_command_line_inspects_and_resumes_its_own(capsys):
+    shutil.copytree(FOLDER / "command", "run")
+    assert main(["inspect", "run", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["status"], facts["report"]["epochs"], len(facts["checkpoints"])) == ("finished", 1, 1)
+    assert main(["verify", "run"]) == main(["resume", "run", "--engine.max_epochs", "2"]) == 0
+    last = json.loads(Path("run/report.json").read_text())["last_checkpoint"]
+    assert_same(torch.load(f"{last}/model.pt"), plain_loop(2)[-1], tolerance=1e-5)
+
+
+def write_samples():
+    train("single", 6)
+    for strategy in ("zero", "fsdp"):
+        on_ranks(2, lambda: bool(train(strategy, 6, batch=2, strategy=strategy)))  # noqa: B023
+    Path("run.yaml").write_text(CONFIG)
+    assert main(["fit", "-c", "run.yaml", "--engine.max_epochs", "1", "--engine.run_dir", "command"]) == 0
+    for name in ("single", "zero", "fsdp", "command"):
+        shutil.copytree(name, FOLDER / name, ignore=shutil.ignore_patterns("logs", ".lock"))
+    # Leave out what describes the machine.
+    for file in (*FOLDER.glob("*/report.json"), *FOLDER.glob("*/resolved-config.yaml")):
+        text = file.read_text().replace(os.getcwd(), "/samples")
+        file.write_text(re.sub(r'"(host|platform)": "[^"]*"', r'"\1": ""', text))
 
 
 if __name__ == "__main__":
     shutil.rmtree(FOLDER, ignore_errors=True)
-    train(FOLDER, 6)
-    # These describe the machine, and no resume reads them.
-    shutil.rmtree(FOLDER / "logs")
-    (FOLDER / "report.json").unlink()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_samples()

@@ -133,7 +133,13 @@ def test_what_is_logged_before_the_loggers_open_is_kept():
 
 def test_logger_false_writes_no_metrics():
     fit(False)
-    assert sorted(path.name for path in Path("run").iterdir()) == ["checkpoints", "logs", "report.json", "run.json"]
+    assert sorted(path.name for path in Path("run").iterdir()) == [
+        ".lock",
+        "checkpoints",
+        "logs",
+        "report.json",
+        "run.json",
+    ]
 
 
 @pytest.mark.parametrize(

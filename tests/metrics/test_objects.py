@@ -45,7 +45,7 @@ class TwoLoaders(Classifier):
 def test_the_epoch_end_hook_finds_the_updates_of_all_loaders(ranks):
     def run():
         module = TwoLoaders()
-        return [engine().validate(module, [loader(12, 4), loader(4, size, seed=1)]) for size in (4, 2)]
+        return [engine().validate(module, [loader(12, 4), loader(4, size, seed=1)]) for size in (4, 4, 2)]
 
     (x0, y0), (x1, y1) = points(12).tensors, points(4, 1).tensors
     x, y = torch.cat([x0, x1]), torch.cat([y0, y1])
@@ -103,3 +103,20 @@ def test_a_batch_size_that_is_written_over_keeps_its_logged_value():
 
     data = DataLoader([torch.zeros(1), torch.ones(9)], batch_size=None)
     assert engine().validate(Logs(step), data) == {"tensor": 0.9, "array": 0.9}
+
+
+def test_the_sanity_check_leaves_a_running_window_where_it_was():
+    class Windowed(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.running = RunningMean(3)
+
+        def validation_step(self, batch, batch_idx):
+            self.running.update(100.0)
+
+        def on_train_start(self):
+            self.found = self.running._num_vals_seen
+
+    module = Windowed()
+    engine(max_steps=1).fit(module, loader(4, 4), loader(8, 4))
+    assert module.found == 0

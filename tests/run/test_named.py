@@ -53,6 +53,7 @@ def test_a_folder_of_the_users_is_not_written_into():
     assert os.listdir("mine") == ["notes.txt"]
 
 
+@pytest.mark.fsdp
 def test_reported_saving_on_one_rank_fails_and_on_both_works():
     last = on_ranks(2, lambda: train("run", save_at(2), steps=2, strategy="fsdp")[1].last_checkpoint)[0]
     assert_same(Classifier.load_from_checkpoint("mine"), Classifier.load_from_checkpoint(last))

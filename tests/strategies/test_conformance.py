@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from structlit import Callback
 from structlit.checkpoint.read import read_checkpoint
 from structlit.storage import Location
+from structlit.strategies.fsdp import torch_can_shard
 from tests.strategies.jobs import BATCH, Scenarios, Tower, assert_follows, fit, plain_loop, rank, ranks, whole_weights
 from tests.support.processes import on_ranks, start_ranks
 from tests.support.tasks import KillAt, assert_same, checkpoint_names, engine, loader, points
@@ -315,7 +316,9 @@ def first_half(strategy):
 
 @pytest.mark.parametrize(("strategy", "count"), [("single", 1), ("ddp", 2), ("zero", 3), ("fsdp", 3), ("hsdp", 4)])
 def test_every_strategys_checkpoint_resumes_under_another_and_on_other_ranks(strategy, count):
-    sources = [results(first_half, source)[0] for source in RANKS]
+    sources = [
+        results(first_half, source)[0] for source in RANKS if torch_can_shard() or source not in ("fsdp", "hsdp")
+    ]
     assert {read_checkpoint(Location.of(source)).manifest.step for source in sources} == {7}
 
     def second_halves():

@@ -13,6 +13,8 @@ from tests.strategies.jobs import Block, Scenarios, Tower, assert_follows, failu
 from tests.support.processes import on_ranks
 from tests.support.tasks import assert_same, engine, loader, points
 
+pytestmark = pytest.mark.fsdp
+
 scenario = Scenarios()
 
 
