@@ -65,7 +65,7 @@ def write_samples():
     for name in ("single", "zero", "fsdp", "command"):
         shutil.copytree(name, FOLDER / name, ignore=shutil.ignore_patterns("logs", ".lock"))
     # Leave out what describes the machine.
-    for file in (*FOLDER.glob("*/report.json"), *FOLDER.glob("*/resolved-config.yaml")):
+    for file in (*FOLDER.glob("*/r*.json"), *FOLDER.glob("*/resolved-config.yaml")):
         text = file.read_text().replace(os.getcwd(), "/samples")
         file.write_text(re.sub(r'"(host|platform)": "[^"]*"', r'"\1": ""', text))
 
