@@ -52,19 +52,22 @@ class Engine(Settings):
 
     def __post_init__(self) -> None:
         self._loggers: list[Logger] = []
-        self._read_arguments()
+        self._fast_dev_run = self.fast_dev_run
+        self._read_arguments(fitting=True)
         self._own_run_dir: str | None = None
         self._progress, self._board = Progress(), Board()
         self._fitted: tuple[TaskModule, DataModule | None] | None = None
         self._fitted_seed: int | None = None
         self._samplings = 0
 
-    def _read_arguments(self) -> None:
+    def _read_arguments(self, fitting: bool) -> None:
         """Again before each call, because they are attributes that may have been set since."""
+        if self.fast_dev_run != self._fast_dev_run:
+            raise ConfigurationError("fast_dev_run overrides other arguments, so it cannot change. Make a new Engine.")
         super().__post_init__()
         self._strategy = make_strategy(self.strategy, job_size(self))
-        self._callbacks = self.callbacks = with_checkpointing(self.callbacks, self)
-        if self.fast_dev_run or not (self._loggers and self.logger is self._loggers[0]):
+        self._callbacks = self.callbacks = with_checkpointing(self.callbacks, self, fitting)
+        if not (self._loggers and self.logger is self._loggers[0]):
             self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
         if self._loggers:
             self.logger = self._loggers[0]  # Ported code reads it there.
@@ -171,7 +174,7 @@ class Engine(Settings):
         check_call(stage, module, loaders, datamodule)
         if defines(module, "configure_callbacks"):
             self.callbacks = configured_callbacks(module, as_callbacks(self.callbacks), stage == "fit")
-        self._read_arguments()
+        self._read_arguments(fitting=stage == "fit")
         call = Call(self, stage, loop, module, loaders, datamodule, ckpt_path, self._next_draws(stage))
         reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
         with noting_failure(self) if reports else nullcontext():

@@ -22,6 +22,7 @@ from structlit.errors import ConfigurationError, warn
 from structlit.rng import seed_everything
 from structlit.run.folder import Survey, new_run_dir, survey_of
 from structlit.run.hooks import defines
+from structlit.run.lock import locked
 from structlit.run.spelling import require_step
 from structlit.run.text import printable
 from structlit.settings import locate
@@ -102,13 +103,13 @@ def _open_run(plan: Plan, origin: stored.Origin | None, resuming: bool) -> tuple
         began_from = Location.of(str(ckpt_path)).url
     if resuming and ckpt_path is None:
         ckpt_path = _to_resume(found, began_from)
-    store = partial(
-        stored.store, locate(str(engine.run_dir), engine), plan.sections(), stored.Origin(os.getcwd(), began_from)
-    )
+    folder = locate(str(engine.run_dir), engine)
+    store = partial(stored.store, folder, plan.sections(), stored.Origin(os.getcwd(), began_from))
     if resuming or found.holds_a_run:
         engine.callbacks = [*engine._callbacks, _StoreConfig(store)]
     elif engine.is_global_zero:
-        store()
+        with locked(folder):
+            store()
     return engine, ckpt_path
 
 

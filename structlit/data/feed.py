@@ -28,6 +28,8 @@ class FeedContext:
     """Whether all ranks must see the same number of rounds."""
     stand_ins: bool = False
     """Whether a rank without a batch needs one to run the step on all the same."""
+    draws: int | None = None
+    """What seeds the loader's workers in place of `seed`, in a call whose augmentations must be new ones."""
 
     def own_draws(self, *purpose: object) -> AbstractContextManager[None]:
         """Seed the generators for `purpose`, and keep what is drawn or seeded meanwhile away from training."""

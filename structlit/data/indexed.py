@@ -76,7 +76,7 @@ class IndexedFeed(Feed):
         if self._loading.in_workers:
             rounds, ahead = tee(rounds)
             owner = context.world.rank if self._per_rank else None
-            derive = partial(rng.derive, context.seed, context.name, epoch)
+            derive = partial(rng.derive, context.draws or context.seed, context.name, epoch)
             tasks = (
                 (mine, epoch, derive(owner, at + sum(map(len, dealt[: self._place]))))
                 for at, dealt in ahead

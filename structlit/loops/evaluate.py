@@ -77,9 +77,8 @@ def evaluation_session(
         context = feed_context(run, kind)
         run.val_feeds = [] if context.limit == 0 else open_evaluation_feeds(adapt(loaders), context)
         open_loggers(run, None)
-        if run.draws is not None:
-            rng.seed_everything(rng.derive(run.draws, "rank", run.world.rank))
-        yield
+        with rng.forked(run.world.device, run.draws and rng.derive(run.draws, "rank", run.world.rank)):
+            yield
 
 
 def _load(run: Run, candidates: resume.Candidates) -> None:

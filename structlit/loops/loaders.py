@@ -34,7 +34,8 @@ def feed_context(run: Run, kind: str) -> FeedContext:
     )
     return FeedContext(
         world=run.world,
-        seed=run.seed if run.draws is None else run.draws,
+        seed=run.seed,
+        draws=run.draws,
         name=f"{_LOADER_NAMES[kind]} loader",
         training=training,
         limit=getattr(run.settings, f"limit_{kind}_batches"),

@@ -74,6 +74,9 @@ def _open_folder(run: Run, ckpt_path: CkptPath, stack: ExitStack) -> Start:
     elsewhere = [] if location is None else run.checkpoints.place(location)
 
     def look() -> tuple[Start, int, folder.RunFolder | None]:
+        # Before the survey, which a job that is just ending would outdate. A refused call makes no folder.
+        if early := fitting and location is not None and os.path.isdir(location.url):
+            stack.enter_context(locked(location))
         survey = None if location is None else folder.survey(location, elsewhere)
         start = Start(restart.find_candidates(run, ckpt_path, location, survey), survey)
         seed = torch.initial_seed() if settings.seed is None else settings.seed
@@ -85,7 +88,8 @@ def _open_folder(run: Run, ckpt_path: CkptPath, stack: ExitStack) -> Start:
         if location is None or survey is None:
             return start, seed, None
         if fitting:
-            stack.enter_context(locked(location))
+            if not early:
+                stack.enter_context(locked(location))
             return start, seed, folder.claim(location, survey.run_id, seed)
         return start, seed, folder.RunFolder(location, survey.run_id or "")
 

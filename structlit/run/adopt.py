@@ -66,7 +66,8 @@ def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str
     if not (place.before_validation or place.at_epoch_end or step == run.max_steps):
         progress.validated_step = step
     progress.seconds = saved["callbacks"].pop("Timer", {}).get("time_elapsed", {}).get("train", 0.0)
-    own = rank_state(run)
+    datamodule = saved.get(type(run.datamodule).__qualname__, {})
+    own = rank_state(run, datamodule)
     if place.at_epoch_end:
         plateau = run.manual is None and any(s.reduce_on_plateau and s.interval == "epoch" for s in run.schedules)
         run.epoch_end_owed = not place.epoch_closed and (plateau or place.before_epoch_hooks)
@@ -74,7 +75,6 @@ def _training_state(run: "Run", saved: dict[str, Any], file: object) -> dict[str
         # The file holds no gradients, so a window that was half done starts again.
         progress.epoch_steps = place.batches // run.settings.accumulate_grad_batches
         own["data"] = _data_position(run, place.epoch, progress.epoch_steps, file)
-    datamodule = saved.get(type(run.datamodule).__qualname__, {})
     states = dict(zip(run.units, saved["optimizer_states"], strict=True))
     return {
         # Under Lightning's WeightAveraging, "state_dict" holds the average.

@@ -29,7 +29,7 @@ _NOT_THE_WORK = (
 )
 
 
-def with_checkpointing(given: Any, settings: Settings) -> list[Callback]:
+def with_checkpointing(given: Any, settings: Settings, fitting: bool) -> list[Callback]:
     callbacks = as_callbacks(given)
     _check(callbacks)
     policies = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
@@ -38,12 +38,16 @@ def with_checkpointing(given: Any, settings: Settings) -> list[Callback]:
         if not settings.fast_dev_run and any(policy is not default for policy in policies):
             raise ConfigurationError("enable_checkpointing=False, but callbacks holds a ModelCheckpoint. Drop one.")
         return [callback for callback in callbacks if not isinstance(callback, ModelCheckpoint)]
-    if not policies:
+    if policies and not fitting:
+        # What the last fit has ranked stays as it is.
+        return callbacks
+    if any(policy is not default for policy in policies):
+        return [callback for callback in callbacks if callback is not default]
+    if default is None:
         callbacks.append(default := ModelCheckpoint())
-        default._guesses = ("val_loss", "val/loss")
     watcher: Any = next((c for c in callbacks if c._monitors and getattr(c, "monitor", None)), None)
-    if default is not None and watcher is not None:
-        default.monitor, default.mode, default._guesses = watcher.monitor, watcher.mode, (watcher.monitor,)
+    default.monitor, default.mode = (watcher.monitor, watcher.mode) if watcher else (None, "min")
+    default._guesses = (watcher.monitor,) if watcher else ("val_loss", "val/loss")
     return callbacks
 
 

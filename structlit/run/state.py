@@ -48,7 +48,7 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
             "datamodule": {} if run.datamodule is None else run.datamodule.state_dict(),
             "datamodule_class": type(run.datamodule).__qualname__,
         }
-        reserved[OF_RANKS] = run.world.gather(rank_state(run), "rank states")
+        reserved[OF_RANKS] = run.world.gather(rank_state(run, own["datamodule"]), "rank states")
     call(run.hooks.on_save_checkpoint, checkpoint)
     if taken := checkpoint.keys() & {OWN, OF_RANKS}:
         raise CheckpointError(f"on_save_checkpoint added the key {taken.pop()!r}, which the Engine needs. Use another.")
@@ -76,7 +76,7 @@ def keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     }
 
 
-def rank_state(run: "Run") -> dict[str, Any]:
+def rank_state(run: "Run", datamodule: dict[str, Any]) -> dict[str, Any]:
     """A copy, on the host, of what differs between ranks."""
     metrics = objects.find_metrics(run.module)
     state = {
@@ -85,8 +85,8 @@ def rank_state(run: "Run") -> dict[str, Any]:
         "meters": run.train_meters.state_dict(metrics),
         "metric_objects": objects.copy_state(metrics),
     }
-    if run.datamodule is not None and run.world.rank > 0:
-        state["datamodule"] = run.datamodule.state_dict()
+    if run.world.rank > 0:
+        state["datamodule"] = datamodule
     copied: dict[str, Any] = copy_to_host(state, (OF_RANKS,))
     return copied
 
@@ -135,7 +135,11 @@ def restore_weights(run: "Run", checkpoint: dict[str, Any], source: object) -> N
 
 def restore(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
     """All that training needs, but for the data position, which is loaded once and by itself."""
+    without_moments = {name: state | {"state": {}} for name, state in checkpoint["optimizer_states"].items()}
     restore_weights(run, checkpoint, source)
+    if checkpoint.get("lr_schedulers") and not checkpoint.get("optimizer_states"):
+        # Most schedulers work from the rate that they last set, so that must stay with them.
+        checkpoint["optimizer_states"] = without_moments
     _restore_optimizers(run, checkpoint)
     own = checkpoint[OWN]
     run.numerics.load_state_dict(own["scaler"])

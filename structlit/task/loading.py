@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from structlit.checkpoint.average import use_average
 from structlit.checkpoint.plain import OWN
 from structlit.checkpoint.read import read_checkpoint
-from structlit.errors import CheckpointError
+from structlit.errors import CheckpointError, warn
 from structlit.hparams import Hyperparameters
 from structlit.storage import Location
 from structlit.strategies.materialise import materialise
@@ -21,7 +21,7 @@ from structlit.weights import clean_name
 
 
 def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, strict: bool | None = None) -> None:
-    """Load weights, or raise before any has changed, unless the module's own code is to judge their names."""
+    """Load weights, or raise and leave them as they were. A module with loading code of its own judges their names."""
     metadata, current = getattr(weights, "_metadata", None), module.state_dict()
     weights = {clean_name(name): value for name, value in weights.items()}
     strict = getattr(module, "strict_loading", True) is not False if strict is None else strict
@@ -39,11 +39,14 @@ def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, s
         raise refusal
     renamed = OrderedDict((own_name.get(name, name), value) for name, value in weights.items())
     renamed._metadata = metadata  # type: ignore[attr-defined]
+    before = {name: t.to("cpu", copy=True) for name, t in current.items() if found and type(t) is torch.Tensor}
     try:
         module.load_state_dict(renamed, strict=bool(found))
     except RuntimeError as error:
         if not found:
             raise
+        for name, tensor in before.items():
+            current[name].copy_(tensor)
         raise refusal from error
 
 
@@ -93,9 +96,12 @@ def build(
     )
     unsaved, as_one = state[OWN]["unsaved_hyper_parameters"], state.get("hparams_name") in signature.parameters
     # These came through **kwargs or a config, where a default would silently take their place.
-    needed = [name for name in unsaved if name not in (*signature.parameters, *overrides) and (takes_any or as_one)]
+    hidden = [name for name in unsaved if name not in (*signature.parameters, *overrides)]
+    needed = hidden if as_one and state["hparams_name"] not in overrides else []
+    if hidden and takes_any and not as_one:
+        # No error, because __init__ may make these itself, for its base class.
+        warn(f"{folder} does not hold {', '.join(hidden)}. If {cls.__name__} was given that, pass it again here.")
     if as_one:
-        needed = [] if state["hparams_name"] in overrides else needed
         inner = {
             name: value for name, value in overrides.items() if name in {*stored, *unsaved} - {*signature.parameters}
         }

@@ -96,6 +96,7 @@ def test_each_rank_resumes_with_its_own_data_modules_state():
             return batch
 
         def state_dict(self):
+            self.trainer.strategy.barrier()  # Every rank must be asked equally often.
             return {"seen": self.seen}
 
         def load_state_dict(self, state_dict):

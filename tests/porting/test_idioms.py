@@ -17,7 +17,7 @@ from tests.porting.both import OURS, THEIRS, OurRows, assert_agree, fit, fit_bot
 from tests.porting.test_differences import slope
 from tests.support.processes import on_ranks
 from tests.support.saving import Steps, saved_steps
-from tests.support.tasks import Classifier, assert_same, engine, loader
+from tests.support.tasks import Augmented, Classifier, assert_same, engine, loader
 
 
 def test_a_steps_further_argument_keeps_its_default_with_one_loader():
@@ -72,6 +72,16 @@ def test_repeated_sampling_draws_afresh_and_a_rerun_repeats_it(ranks, seed):
 
     for first, second in on_ranks(ranks, lambda: (script(), script())):
         assert first == second and len(set(first)) == 8
+
+
+def test_each_test_reads_the_same_samples_with_new_augmentations():
+    class Reader(TaskModule):
+        def test_step(self, batch):
+            self.log_dict({"label": batch[1].sum(), "pixel": batch[0].sum()})
+
+    tester, data = engine(limit_test_batches=2), DataLoader(Augmented(64), 8, shuffle=True, num_workers=1)
+    results = [tester.test(Reader(), data) for _ in range(3)]
+    assert [len({each[name] for each in results}) for name in ("label", "pixel")] == [1, 3]
 
 
 def test_seeding_before_each_prediction_counts_after_a_fit():
@@ -148,6 +158,19 @@ def test_a_hook_that_empties_the_optimizer_states_gets_a_fresh_optimizer():
     assert_same(trained(Fresh(), "run", 8), expected)
 
 
+def test_fresh_moments_leave_the_schedule_where_it_was():
+    class Fresh(Classifier):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["optimizer_states"] = []
+
+        def on_train_end(self):
+            state = self.optimizers().state_dict()
+            self.found = state["param_groups"][0]["lr"], state["state"][0]["step"].item()
+
+    trained(Classifier(schedule=True), "run", 7)
+    assert trained(Fresh(schedule=True), "run", 9).found == (pytest.approx(0.01 * 0.8**3), 2)
+
+
 @pytest.mark.parametrize("key", ["metrics", "progress", "ranks", "scaler", "loggers", "datamodule", "manual"])
 def test_a_hook_may_store_under_any_key(key):
     class Keeper(Classifier):
@@ -211,6 +234,15 @@ def test_a_load_hook_may_rename_old_keys_but_not_hide_missing_ones():
         Renamed.load_from_checkpoint(folder, hooked=False)
 
 
+def test_a_refusal_leaves_a_module_with_load_hooks_as_it_was():
+    result = engine(max_steps=3).fit(Classifier(), loader(16, 4))
+    module = Classifier()
+    module.extra = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    with pytest.raises(CheckpointError, match="missing: extra"):
+        engine().test(module, loader(4, 4), ckpt_path=result.last_checkpoint)
+    assert_same(module.net, Classifier().net)
+
+
 def test_lightnings_file_of_a_compiled_submodule_loads():
     source = trained(Classifier(), "run", 3)
     state = OrderedDict((name.replace("net.", "net._orig_mod."), t) for name, t in source.state_dict().items())
@@ -234,14 +266,20 @@ class ByConfig(Classifier):
         self.act = config.get("act", nn.ReLU)()
 
 
-@pytest.mark.parametrize("make", [lambda: ByKeywords(act=nn.Tanh), lambda: ByConfig({"lr": 0.1, "act": nn.Tanh})])
-def test_a_hyperparameter_that_could_not_be_stored_is_asked_for(make):
+@pytest.mark.parametrize(
+    ("make", "told"),
+    [
+        (lambda: ByKeywords(act=nn.Tanh), lambda: pytest.warns(StructlitWarning, match="does not hold act")),
+        (lambda: ByConfig({"lr": 0.1, "act": nn.Tanh}), lambda: pytest.raises(CheckpointError, match="needs act")),
+    ],
+)
+def test_a_hyperparameter_that_could_not_be_stored_is_asked_for(make, told):
     module = make()
     module.hparams.schedule = False
     with pytest.warns(StructlitWarning, match="will not hold"):
         trained(module, "run", 1)
     (folder,) = pathlib.Path("run/checkpoints").iterdir()
-    with pytest.raises(CheckpointError, match="needs act"):
+    with told():
         type(module).load_from_checkpoint(folder)
     assert type(type(module).load_from_checkpoint(folder, act=nn.Tanh).act) is nn.Tanh
 
@@ -289,6 +327,23 @@ def test_the_engines_arguments_may_be_set_afterwards():
     trainer.max_steps = "3"
     with pytest.raises(ConfigurationError, match="max_steps='3'"):
         trainer.fit(Classifier(), loader(16, 4))
+
+
+def test_a_policy_that_is_added_replaces_the_default_at_the_next_fit_and_not_before():
+    trainer, mine = engine(max_epochs=2), ModelCheckpoint(monitor="val_loss", mode="max")
+    first = trainer.fit(Classifier(), loader(16, 4), loader(16, 4))
+    trainer.callbacks += [mine, EarlyStopping("val_loss", mode="max")]
+    assert trainer.validate(dataloaders=loader(16, 4))["val_loss"] == first.best_metrics["val_loss"]
+    assert trainer.checkpoint_callback.best_model_path == first.best_checkpoint
+    assert (first.best_step, trainer.fit(Classifier(), loader(16, 4), loader(16, 4)).best_step) == (8, 4)
+    assert trainer.checkpoint_callback is mine
+
+
+def test_fast_dev_run_cannot_be_switched_off():
+    trainer = engine(fast_dev_run=True)
+    trainer.fast_dev_run = False
+    with pytest.raises(ConfigurationError, match="Make a new Engine"):
+        trainer.fit(Classifier(), loader(4, 4))
 
 
 def test_a_data_module_hears_of_an_exception_after_the_callbacks():
