@@ -248,6 +248,11 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
             self._model_configured = False
             raise
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # torch.jit.script passes over an ignored property only if the class itself has it, not if it inherits it.
+        cls.trainer = cls.trainer  # type: ignore[method-assign]
+
     def __dir__(self) -> list[str]:
         # torch.jit.trace reads every attribute that is listed, and outside a call this one raises.
         return [name for name in super().__dir__() if name != "trainer" or self._trainer is not None]
