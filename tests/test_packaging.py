@@ -63,7 +63,7 @@ def link_declared(packages):
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_the_example_and_the_command_line(route, source, tmp_path):
-    target = f"git+{source.as_uri()}"
+    target = f"git+file://localhost{source}"  # Older pips refuse this URL without a host.
     if route == "wheel":
         call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         (wheel,) = tmp_path.glob("*.whl")

@@ -64,7 +64,7 @@ def test_no_command_shows_the_help(capsys):
 )
 def test_a_missing_extra_gets_one_line(shell, monkeypatch, line, package):
     monkeypatch.setitem(sys.modules, package, None)
-    shell.refuses(line, package, "Install structlit[cli]")
+    shell.refuses(line, package, "Install structlit's cli extra")
 
 
 def test_a_wrong_option_gets_one_line(shell):
