@@ -98,19 +98,29 @@ def set_merged(metrics: dict[str, Any], states: list[State]) -> None:
         if not used:
             metric.reset()
             continue
-        merged = {name: _merge([part[name] for part in used], metric._reductions[name]) for name in metric._defaults}
+        merged = {
+            name: _merge([part[name] for part in used], metric._reductions[name], default)
+            for name, default in metric._defaults.items()
+        }
         set_state({path: metric}, {path: used[0] | merged | {_COUNT: sum(part[_COUNT] for part in used)}})
 
 
-def _merge(values: list[Any], reduction: Any) -> Any:
+def _merge(values: list[Any], reduction: Any, default: Any) -> Any:
     if len(values) == 1:
         return values[0]
     if isinstance(values[0], list):
         return [item for value in values for item in value]
     if getattr(reduction, "__name__", "") == "dim_zero_cat":
         return torch.cat([torch.atleast_1d(value) for value in values])
+    if reduction is None and isinstance(default, torch.Tensor):
+        values = [_as_declared(value, default.shape) for value in values]
     stacked = torch.stack(torch.broadcast_tensors(*values))
     return stacked if reduction is None else reduction(stacked)
+
+
+def _as_declared(state: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """In torchmetrics 1.6, Pearson's means lose their one dimension between the first update and the second."""
+    return state.view(shape) if state.ndim == 0 and shape.numel() == 1 else state
 
 
 def counters(metric: Any) -> list[float] | None:
@@ -173,5 +183,5 @@ def safe_syncing(module: nn.Module) -> Iterator[None]:
 
 def _gather_unstacked(shape: torch.Size, tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
     """Merged states that have no reduction, such as Pearson's, are a stack. Each layer counts as one more rank."""
-    parts = gather_ragged(tensor, group)
+    parts = gather_ragged(_as_declared(tensor, shape), group)
     return [layer for part in parts for layer in (part.unbind() if part.shape[1:] == shape else [part])]

@@ -45,7 +45,8 @@ class TwoLoaders(Classifier):
 def test_the_epoch_end_hook_finds_the_updates_of_all_loaders(ranks):
     def run():
         module = TwoLoaders()
-        return [engine().validate(module, [loader(12, 4), loader(4, size, seed=1)]) for size in (4, 4, 2)]
+        sizes = (4, 4), (4, 4), (4, 2), (6, 2), (12, 4)
+        return [engine().validate(module, [loader(12, one), loader(4, two, seed=1)]) for one, two in sizes]
 
     (x0, y0), (x1, y1) = points(12).tensors, points(4, 1).tensors
     x, y = torch.cat([x0, x1]), torch.cat([y0, y1])
