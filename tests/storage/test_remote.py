@@ -130,6 +130,16 @@ def test_training_goes_on_through_30_seconds_of_503(bucket, proxy):
     assert KEY.encode() not in stored and SECRET.encode() not in stored
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_upload_that_outlasts_the_timeout_is_no_hang(bucket, proxy, ranks):
+    proxy.delays = {"model.pt": 6}
+    url, options = f"{bucket.url}/run", options_for(proxy.port)
+    run = partial(train, url, steps=2, timeout=3, storage_options=options)
+    trained, result = run() if ranks == 1 else on_ranks(ranks, run)[0]
+    assert not proxy.delays and result.steps == 2
+    assert_same(Classifier.load_from_checkpoint(result.last_checkpoint, storage_options=bucket.options), trained)
+
+
 def go_down(proxy, trainer):
     trainer.checkpoints.finish()
     proxy.go_down()

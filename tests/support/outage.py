@@ -1,4 +1,4 @@
-"""A proxy in front of a loopback server, which answers 503 when told to."""
+"""A proxy in front of a loopback server, which answers 503, or slowly, when told to."""
 
 import http.client
 import math
@@ -14,6 +14,8 @@ class Proxy(ThreadingHTTPServer):
         self.upstream, self.port = upstream, self.server_address[1]
         self.down_until, self.status, self.code = 0.0, 503, "ServiceUnavailable"
         self.refused = 0
+        self.delays = {}
+        """Seconds that the next upload of a file takes, by its name."""
 
     def go_down(self, seconds=math.inf):
         self.down_until = time.monotonic() + seconds
@@ -36,6 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
             data = f"<Error><Code>{proxy.code}</Code><Message>{message}</Message></Error>".encode()
             status, headers = proxy.status, [("Content-Length", len(data))]
         else:
+            if self.command == "PUT":
+                time.sleep(proxy.delays.pop(self.path.rpartition("/")[2], 0))
             upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream)
             upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
             answer = upstream.getresponse()
