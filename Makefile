@@ -2,21 +2,25 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 PINS ?= requirements/pins.txt
+MARKS ?= not slow
 BIN := $(VENV)/bin
 # Compiling every installed file takes minutes, so Python compiles and keeps those that are imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint benchmark gpu wheel
+.PHONY: demo test test-all test-oldest lint benchmark gpu wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "$(MARKS)" $(ARGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 test-oldest:
-	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest PINS=requirements/oldest.txt
+	$(MAKE) test-all PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest PINS=requirements/oldest.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -104,6 +104,7 @@ def test_compiled_ranks_follow_one_eager_process(strategy):
     assert_same(Blocks.load_from_checkpoint(path), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_with_the_real_compiler_a_resumed_run_is_bit_identical():
     def run(run_dir, steps):
         return on_ranks(1, lambda: weights(train(run_dir, steps, compile=True)))[0]

@@ -61,7 +61,7 @@ def link_declared(packages):
                 (packages / top).symlink_to(package.locate_file(top))
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_example_and_the_command_line(route, source, tmp_path):
     target = f"git+file://localhost{source}"  # Older pips refuse this URL without a host.
     if route == "wheel":

@@ -39,6 +39,7 @@ def test_digits_reaches_96_percent_and_a_second_call_resumes():
     assert figure(first, "test accuracy") >= 0.96 and first == second
 
 
+@pytest.mark.slow
 def test_digits_on_two_processes():
     lines, silent = on_ranks(2, lambda: run("digits.py", "--processes", 2))
     assert figure(lines[-1], "test accuracy") >= 0.96 and silent == []

@@ -167,6 +167,7 @@ def test_a_hang_names_the_rank_that_the_others_wait_for():
         assert re.match(r"Ranks 0, 2: step 2, last collective 'stop vote' .*, waiting\n  File", waiting)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_too():
     freeze = At(2, lambda: os.kill(os.getpid(), signal.SIGSTOP))
     survivor, frozen = start_ranks(2, lambda: noisy_fit(timeout=3, callbacks=freeze))

@@ -118,6 +118,7 @@ class UntilStorageIsBack(Callback):
         trainer.should_stop = trainer.global_step > 5 and not self.proxy.is_down
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_30_seconds_of_503(bucket, proxy):
     outage = UntilStorageIsBack(proxy)
     with pytest.warns(StructlitWarning, match="Could not"):
@@ -131,6 +132,7 @@ def test_training_goes_on_through_30_seconds_of_503(bucket, proxy):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_an_upload_that_outlasts_the_timeout_is_no_hang(bucket, proxy, ranks):
     proxy.delays = {"model.pt": 6}
     url, options = f"{bucket.url}/run", options_for(proxy.port)

@@ -348,6 +348,7 @@ def test_shard_size_makes_copies_on_one_machine():
         assert_same(rows, weights["stem.weight"][part])
 
 
+@pytest.mark.slow
 def test_the_engines_own_workers_hand_back_a_plain_trained_module():
     class Both(Deep):
         def __init__(self):
