@@ -33,10 +33,6 @@ def compiled(module: nn.Module, choice: bool | str) -> Iterator[None]:
             part._compiled_call_impl = None
 
 
-def uses_cuda_graphs(choice: bool | str, device: torch.device) -> bool:
-    return choice in ("reduce-overhead", "max-autotune") and device.type == "cuda"
-
-
 def _networks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if is_metric(child) or is_collection(child) or hasattr(child, "_orig_mod"):
@@ -92,6 +88,6 @@ def _code_for(kind: type, code: Any) -> Any:
 
 
 def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """A CUDA graph's next replay overwrites the memory that it returned these in."""
+    """A device graph's next replay overwrites the memory that it returned these in."""
     for parameter in parameters:
         parameter.grad = None if parameter.grad is None else parameter.grad.clone()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from structlit.devices import device_for
 from structlit.errors import ConfigurationError, NonFiniteError
 from structlit.metrics.objects import is_metric
 
@@ -20,10 +21,12 @@ _NOTHING = contextlib.nullcontext()
 
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
-        if name == "64-true" and device.type == "mps":
-            raise ConfigurationError('precision="64-true", but MPS has no float64. Use "32-true", or gpus=0.')
-        if name.startswith("bf16") and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-            raise ConfigurationError(f'precision="{name}", but this GPU has no bfloat16. Use "16-mixed".')
+        wanted = _TRUE.get(name) or _AUTOCAST.get(name)
+        if wanted is not None and not device_for(device).supports(wanted):
+            raise ConfigurationError(
+                f'precision="{name}", but this device, {device_for(device).name}, has no '
+                f'{str(wanted).removeprefix("torch.")}. Use "32-true" or "16-mixed", or gpus=0 to run on the CPU.'
+            )
         self.name = name
         self.dtype = _TRUE.get(name)
         """What weights and floating-point batches are cast to, if anything."""

@@ -1,4 +1,4 @@
-"""The global random generators of torch, CUDA or MPS, NumPy and Python, handled as one."""
+"""The global random generators of torch, the device, NumPy and Python, handled as one."""
 
 import hashlib
 import random
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from structlit.devices import device_for
 from structlit.errors import ConfigurationError
 
 CPU = torch.device("cpu")
@@ -41,8 +42,8 @@ def seed_host(seed: int) -> None:
 
 def get_state(device: torch.device = CPU) -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(legacy=False), "python": random.getstate()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    if (own := device_for(device).rng_state()) is not None:
+        state[device.type] = own
     return state
 
 
@@ -51,7 +52,7 @@ def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
     if device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+        device_for(device).set_rng_state(state[device.type])
 
 
 @contextmanager
@@ -60,8 +61,7 @@ def forked(device: torch.device = CPU, seed: int | None = None) -> Iterator[None
     state = get_state(device)
     if seed is not None:
         seed_host(seed)
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        device_for(device).seed(seed)
     try:
         yield
     finally:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-import torch
-
-from structlit.checks import check_choice, check_count_or_fraction, check_whole, is_real, is_whole, seconds
+from structlit.checks import check_choice, check_count_or_fraction, check_whole, is_real, seconds
+from structlit.devices.selection import Selection, select
 from structlit.errors import ConfigurationError
 from structlit.storage import Location
 
@@ -20,6 +19,8 @@ _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no
 class Settings:
     gpus: int | list[int] | str | None = None
     processes: int | None = None
+    accelerator: str = "auto"
+    devices: int | list[int] | str | None = None
     num_nodes: int | None = None
     precision: str | int = "32-true"
     sync_batchnorm: bool = False
@@ -63,7 +64,7 @@ class Settings:
             self.max_steps = -1
         self._check_types()
         self._check_numbers()
-        self._check_hardware()
+        selection(self)
         if self.fast_dev_run:
             batches = int(self.fast_dev_run)
             self.limit_train_batches = self.limit_val_batches = batches
@@ -126,14 +127,6 @@ class Settings:
             raise ConfigurationError(f"timeout={self.timeout!r}, but it must be a positive number of seconds, or None.")
         seconds("max_time", self.max_time)
 
-    def _check_hardware(self) -> None:
-        if self.gpus not in (None, 0) and self.processes is not None:
-            raise ConfigurationError(
-                f"gpus={self.gpus!r} and processes={self.processes} are both set. "
-                "Use gpus for one process on each GPU, or processes to run on the CPU."
-            )
-        gpu_ids(self)
-
 
 def locate(url: str | os.PathLike[str], settings: Settings) -> Location:
     """A URL of the user's. If the run folder is remote, `storage_options` are for its kind of storage alone."""
@@ -141,31 +134,5 @@ def locate(url: str | os.PathLike[str], settings: Settings) -> Location:
     return place if home.is_local or home.backend == place.backend else Location.of(url)
 
 
-def gpu_ids(settings: Settings) -> list[int]:
-    """The GPUs of this machine that the settings ask for; none means the CPU."""
-    gpus = settings.gpus
-    if settings.processes is not None or (gpus == 0 and not isinstance(gpus, bool)):
-        return []
-    visible = torch.cuda.device_count() or int(torch.backends.mps.is_available())
-    if gpus is None:
-        return [0] if visible else []
-    if gpus == "all":
-        if not visible:
-            raise ConfigurationError('gpus="all", but this machine has no GPU. Leave gpus out to run on the CPU.')
-        return list(range(visible))
-    if is_whole(gpus) and gpus > 0:
-        ids = list(range(gpus))
-    elif isinstance(gpus, list | tuple) and gpus and all(is_whole(i) and i >= 0 for i in gpus):
-        ids = list(gpus)
-    else:
-        raise ConfigurationError(f'gpus={gpus!r}, but it must be a count, a list of ids such as [0, 2], or "all".')
-    if len(set(ids)) < len(ids):
-        raise ConfigurationError(f"gpus={gpus!r} names a GPU twice. List each id once.")
-    # SLURM can bind each task to one GPU, which is then all that the task sees.
-    bound = visible == 1 and os.environ.get("SLURM_NTASKS", "") not in ("", "1") and "SLURM_LOCALID" in os.environ
-    if max(ids) >= visible and not bound:
-        fewer = f'gpus={visible}, gpus="all", or ' if visible else ""
-        raise ConfigurationError(
-            f"gpus={gpus!r}, but this machine has {visible}. Use {fewer}processes={len(ids)} to run on the CPU."
-        )
-    return ids
+def selection(settings: Settings) -> Selection:
+    return select(settings.gpus, settings.processes, settings.accelerator, settings.devices)

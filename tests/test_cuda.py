@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from structlit import Callback, seed_everything
-from structlit.data.transfer import to_device
+from structlit.devices import device_for
 from tests.loops.test_step import fitted, plain_loop
 from tests.support.tasks import Classifier, assert_same, engine, loader
 
@@ -25,7 +25,7 @@ def test_batches_arrive_whole_while_the_gpu_is_busy():
     for value in range(50):
         busy = (busy @ busy).tanh()
         batch = {"x": torch.full((2**20,), float(value)), "expanded": torch.ones(1).expand(4)}
-        sums.append(to_device(batch, torch.device("cuda", 0))["x"].mean())
+        sums.append(device_for(torch.device("cuda", 0)).send(batch)["x"].mean())
     assert torch.stack(sums).tolist() == list(range(50))
 
 

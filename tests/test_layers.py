@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import structlit
 
 ROOT = Path(structlit.__file__).parent
 LAYERS = [
-    "_version errors checks settings progress distributed dtensor storage rng tree weights hparams layout",
+    "_version errors checks settings progress devices distributed dtensor storage rng tree weights hparams layout",
     "task data metrics optim precision strategies checkpoint loggers launch compiling",
     "run callbacks",
     "loops",
@@ -43,6 +44,14 @@ def test_imports_point_down_the_layers():
 
 def test_only_storage_calls_fsspec():
     assert {part for file, part in sources() if any(name.startswith("fsspec") for name in imports(file))} == {"storage"}
+
+
+def test_only_devices_names_a_kind_of_device():
+    kinds = r"\b(is_)?(cuda|cudnn|cublas|nccl|mps|xpu)(\b|_)|torch\.accelerator|get_device_module"
+    # `renamed` holds advice for users, and no code for a device.
+    others = [file for file, part in sources() if part != "devices" and file.name != "renamed.py"]
+    texts = {str(file): re.sub(r"from structlit\.devices\S*", "", file.read_text()) for file in others}
+    assert [name for name, text in texts.items() if re.search(kinds, text, re.IGNORECASE)] == []
 
 
 def test_importing_the_engine_loads_nothing_slow_and_leaves_cuda_alone():

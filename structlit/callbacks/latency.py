@@ -9,6 +9,7 @@ import torch
 
 from structlit.callbacks.base import Callback
 from structlit.checks import check_whole
+from structlit.devices import device_for
 from structlit.errors import warn
 from structlit.task import TaskModule
 
@@ -59,6 +60,5 @@ class LatencyMonitor(Callback):
 
 
 def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.get_device_module(device).synchronize()
+    device_for(device).synchronize()
     return time.perf_counter()

@@ -118,11 +118,12 @@ class _Trace:
         if trainer.global_step < self._first:
             return
         name = f"profile/steps-{self._first}-{trainer.global_step}-rank-{trainer.global_rank}"
-        order = "device_time_total" if trainer.world.device.type == "cuda" else "cpu_time_total"
+        events = self._profile.key_averages()
+        order = "device_time_total" if any(event.device_time_total for event in events) else "cpu_time_total"
         with tempfile.TemporaryDirectory() as folder:
             self._profile.export_chrome_trace(path := os.path.join(folder, "trace.json"))
             files = {".json": Location.of(path).read()}
-        files[".txt"] = self._profile.key_averages().table(sort_by=order, row_limit=_TABLE_ROWS).encode()
+        files[".txt"] = events.table(sort_by=order, row_limit=_TABLE_ROWS).encode()
         try:
             for suffix, data in files.items():
                 _store(trainer.folder.location / (name + suffix), data, 0 if trainer.failure else 30)

@@ -7,6 +7,7 @@ import torch
 
 from structlit.checkpoint.plain import OF_RANKS, Path, encode
 from structlit.checkpoint.shards import Piece, as_piece, outlines
+from structlit.devices import Device, device_for
 from structlit.errors import CheckpointError
 
 MODEL, OPTIMIZERS, STATE, RANKS = "model.pt", "optimizers.pt", "state.pt", "ranks.pt"
@@ -32,7 +33,7 @@ class Snapshots:
         previous, self._buffers = self._buffers, {}
         copies: dict[Any, torch.Tensor] = {}
         pieces: dict[bool, list[Piece]] = {True: [], False: []}
-        devices: set[torch.device] = set()
+        devices: set[Device] = set()
 
         def copy(path: Path, tensor: torch.Tensor) -> torch.Tensor:
             if torch.nn.parameter.is_lazy(tensor):
@@ -45,13 +46,14 @@ class Snapshots:
             # Tied weights are copied once, and so stay tied in the file.
             identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
             if identity not in copies:
-                buffer = previous.pop(path, None)
+                buffer, device = previous.pop(path, None), device_for(tensor.device)
                 if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda, requires_grad=False)
-                self._buffers[path] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+                    buffer = device.host_buffer(tensor)
+                device.fetch(tensor.detach(), buffer)
+                self._buffers[path] = buffer
                 # The source is kept too, or a later temporary could take its address.
                 copies[identity], sources[identity] = buffer, tensor
-                devices.add(tensor.device)
+                devices.add(device)
             return copies[identity]
 
         def place(path: Path, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -65,8 +67,7 @@ class Snapshots:
         plain = encode(state, place)
         pieces[False] += outlines(plain, is_own)
         for device in devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
+            device.finish_fetching()
         files = {shard_file(rank, of_model): own for of_model, own in pieces.items() if own}
         if rank == 0:
             files |= {name: plain.pop(key) for key, name in OWN_FILES.items() if key in plain}

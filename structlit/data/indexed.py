@@ -13,7 +13,7 @@ from structlit import rng
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
 from structlit.data.loading import Loading, makes_new_batches
 from structlit.data.order import Order, chunks, draw_base_seed
-from structlit.data.transfer import wait_for_copies
+from structlit.devices.accelerator import wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 

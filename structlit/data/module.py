@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from structlit.data.transfer import to_device
+from structlit.devices import device_for
 from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
 
@@ -41,7 +41,7 @@ class DataHooks:
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """Move a batch. Override it for a type that is no container and has no `to` method."""
-        return to_device(batch, device)
+        return device_for(device).send(batch)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return batch

@@ -13,7 +13,8 @@ from structlit.data.indexed import restarts_epoch
 from structlit.data.loading import WorkerStart, makes_new_batches, stop_workers
 from structlit.data.order import chunks
 from structlit.data.shard import ShardedStream
-from structlit.data.transfer import copied, wait_for_copies
+from structlit.data.transfer import copied
+from structlit.devices.accelerator import wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.tree import fingerprint, sample_count
 

@@ -39,7 +39,7 @@ class Sender(cloudpickle.Pickler):
             return NotImplemented
         name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType and name in sys.modules:
-            # Such as torch.backends.cudnn, which cloudpickle does not take for a module.
+            # Such as torch.backends.mkldnn, which cloudpickle does not take for a module.
             return import_module, (name,)
         if name not in self._checked:
             self._checked.add(name)

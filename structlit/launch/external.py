@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from structlit.errors import warn
-from structlit.launch import group
+from structlit.launch import backends, group
 from structlit.launch.job import Job
 from structlit.launch.launchers import Launch, meeting_place
 from structlit.launch.store import REUNION, START_UP, is_loopback, lasting, patience, second_line
@@ -32,6 +32,7 @@ def run_as_rank(job: Job, launch: Launch) -> Any:
     line = dist.PrefixStore(prefix, second_line(store))
     watchdog = RankWatchdog(settings.timeout, launch.rank, launch.size, line, pack=None)
     atexit.unregister(group.leave)
+    atexit.unregister(backends.abort)
     with watchdog.running():
         try:
             world = group.join(launch, settings, dist.PrefixStore(prefix, store), watchdog, seconds)
@@ -40,6 +41,9 @@ def run_as_rank(job: Job, launch: Launch) -> Any:
             world.barrier("end of the call")
         except BaseException as error:
             watchdog.report(error)
+            watchdog.free_device()
+            # A collective on a side stream can still be pending, and would keep the process from ending.
+            atexit.register(backends.abort)
             if launch.rank == 0 and isinstance(error, Exception):
                 watchdog.await_informed()
             if cause := watchdog.cause_of(error):

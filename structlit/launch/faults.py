@@ -9,11 +9,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from structlit.devices.cuda import LOST_PEER, MISUSE
 from structlit.errors import ConfigurationError, HangError, RankError
 
 GRACE = 7.0
 """Seconds that ranks get for their clean-up, and for a checkpoint in flight, once one has failed."""
-_BROKEN_LINK = re.compile(r"gloo/transport|Connection (closed|reset) by|NCCL (error|communicator)")
+_BROKEN_LINK = re.compile(r"gloo/transport.*(closed|reset by|broken pipe|refused)", re.IGNORECASE)
 _LONGEST = 2**20
 """The store refuses values of more than a few times this."""
 
@@ -43,7 +44,7 @@ class Fault:
             rank=rank,
             trace="".join(traceback.format_exception(error))[-_LONGEST:],
             signature="" if is_echo(error) else f"{name} after step {step}",
-            final=isinstance(error, ConfigurationError) or not isinstance(error, Exception),
+            final=_would_recur(error) or not isinstance(error, Exception),
             signal=signal.SIGINT if isinstance(error, KeyboardInterrupt) else 0,
             pickled=pickled if len(pickled) < _LONGEST else "",
         )
@@ -72,8 +73,16 @@ class Fault:
 
 
 def is_echo(error: BaseException | None) -> bool:
-    lost = dist.DistNetworkError | dist.DistStoreError
-    return isinstance(error, lost) or (isinstance(error, RuntimeError) and bool(_BROKEN_LINK.search(str(error))))
+    """Whether it says no more than that another rank has gone."""
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    return isinstance(error, RuntimeError) and any(words.search(str(error)) for words in (_BROKEN_LINK, LOST_PEER))
+
+
+def _would_recur(error: BaseException) -> bool:
+    return isinstance(error, ConfigurationError) or (
+        isinstance(error, RuntimeError) and bool(MISUSE.search(str(error)))
+    )
 
 
 def post(store: Any, fault: Fault) -> None:

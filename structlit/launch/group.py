@@ -2,12 +2,13 @@
 
 import os
 import socket
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from structlit.devices import device_for
 from structlit.distributed import World
 from structlit.errors import HangError
 from structlit.launch import placement
@@ -18,33 +19,41 @@ from structlit.settings import Settings
 
 _LONGEST_RING = 16
 """Gloo reduces round a ring, so the time for a few numbers is in proportion to the ranks in the group."""
-_formed: tuple[Any, Any, list[Any], Launch] | None = None
-"""The default group, our gloo groups beside it, and this rank's place. They last for later calls."""
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """What lasts for later calls."""
+
+    default: Any
+    host: Any
+    host_axes: list[Any]
+    launch: Launch
+    device: torch.device | None
+    """What the default group was made for, unless the user has made it."""
+
+
+_formed: _Groups | None = None
 
 
 def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog, seconds: float) -> World:
     """Wait up to `seconds` for all ranks, and return this call's view of the job. `store` is the call's own."""
     global _formed
+    if _formed is not None and _formed.default is not dist.group.WORLD:
+        _formed = None
+    if _formed is not None and _formed.device not in (None, placement.device_of(settings, _formed.launch)):
+        store.add("other devices", 1)
     with watchdog.pulse.long_task():
-        missing = roll_call(store, "arrived", launch.rank, launch.size, seconds)
-    if missing:
-        raise HangError(
-            f"Rank {launch.rank} has waited {seconds:g} s for {listed('rank', missing)} to begin this call. "
-            "Every rank must make the same calls to the Engine, so put none under is_global_zero."
-        )
-    if not dist.is_initialized():
-        backend = "nccl" if placement.device_type(settings, launch.size) == "cuda" else "gloo"
-        own = dist.PrefixStore("groups", store)
-        dist.init_process_group(backend, store=own, rank=launch.rank, world_size=launch.size, timeout=NEVER)
-    if _formed is None or _formed[0] is not dist.group.WORLD:
-        host_group = dist.new_group(backend="gloo", timeout=NEVER)
-        _formed = dist.group.WORLD, host_group, _axes(launch, store), _settle(launch, host_group)
-    _, host_group, host_axes, launch = _formed
+        launch = _meet(launch, store, seconds)
+    if store.add("other devices", 0):
+        leave()
     placement.check(launch, settings)
     device = placement.device_of(settings, launch)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    watchdog.start_up_is_over()
+    device_for(device).make_current()
+    groups = _formed = _formed or _form(launch, device, store)
+    launch = groups.launch
+    placement.check(launch, settings)
+    watchdog.start_up_is_over(device_for(device))
     return World(
         device,
         rank=launch.rank,
@@ -53,11 +62,44 @@ def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog,
         local_size=launch.local_size or 1,
         node_rank=launch.node_rank or 0,
         store=store,
-        host_group=host_group,
-        host_axes=host_axes,
+        host_group=groups.host,
+        host_axes=groups.host_axes,
         pulse=watchdog.pulse,
         on_fault=watchdog.report,
     )
+
+
+def _meet(launch: Launch, store: Any, seconds: float) -> Launch:
+    """Wait for all ranks, and fill in this one's place on its node, which decides its device."""
+    node = f"ranks of node/{socket.gethostname() if launch.node_rank is None else launch.node_rank}"
+    store.append(node, f"{launch.rank} ")
+    if missing := roll_call(store, "arrived", launch.rank, launch.size, seconds):
+        raise HangError(
+            f"Rank {launch.rank} has waited {seconds:g} s for {listed('rank', missing)} to begin this call. "
+            "Every rank must make the same calls to the Engine, so put none under is_global_zero."
+        )
+    ranks = sorted(map(int, store.get(node).split()))
+    local_rank = ranks.index(launch.rank) if launch.local_rank is None else launch.local_rank
+    return replace(launch, local_rank=local_rank, local_size=launch.local_size or len(ranks))
+
+
+def _form(launch: Launch, device: torch.device, store: Any) -> _Groups:
+    if ours := not dist.is_initialized():
+        backend = device_for(device).backend
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("groups", store),
+            rank=launch.rank,
+            world_size=launch.size,
+            timeout=NEVER,
+            # Without it, a barrier guesses its device from the rank.
+            device_id=None if backend == "gloo" else device,
+        )
+    default: Any = dist.group.WORLD
+    # A new group inherits the bound device, and must name a backend for it.
+    bound = default.bound_device_id
+    host = dist.new_group(backend="gloo" if bound is None else f"cpu:gloo,{bound.type}:gloo", timeout=NEVER)
+    return _Groups(default, host, _axes(launch, store), _settle(launch, host), device if ours else None)
 
 
 def grid(size: int) -> list[int]:
@@ -80,7 +122,7 @@ def _axes(launch: Launch, store: Any) -> list[Any]:
 
 
 def _settle(launch: Launch, host_group: Any) -> Launch:
-    """Fill in what the launcher has not said, and take this rank's share of its machine's threads."""
+    """Fill in what the launcher has not said of the nodes, and take this rank's share of its machine's threads."""
     machine, cpus = socket.gethostname(), placement.own_cpus()
     world = World(torch.device("cpu"), launch.rank, launch.size, host_group=host_group)
     everyone = world.all_gather((machine, cpus, launch.node_rank), "placement")
@@ -92,10 +134,8 @@ def _settle(launch: Launch, host_group: Any) -> Launch:
     own, distinct = nodes[launch.rank], list(dict.fromkeys(nodes))
     return replace(
         launch,
-        local_rank=nodes[: launch.rank].count(own) if launch.local_rank is None else launch.local_rank,
-        local_size=launch.local_size or nodes.count(own),
         node_rank=distinct.index(own) if launch.node_rank is None else launch.node_rank,
-        nodes=launch.nodes or (len(distinct) if launch.local_size in (None, nodes.count(own)) else None),
+        nodes=launch.nodes or (len(distinct) if launch.local_size == nodes.count(own) else None),
     )
 
 

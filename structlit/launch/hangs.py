@@ -4,10 +4,11 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import FrameType
 
 from structlit.distributed import Pulse
+from structlit.launch import backends
 from structlit.launch.store import listed
 
 _COMPILERS = (
@@ -66,7 +67,8 @@ class Activity:
         # FSDP and the user's own collectives pass the pulse by.
         inside = any(part in file for file in _files(frame)[:1] for part in _WAITS)
         stack = "".join(traceback.format_stack(frame, limit=40)) if frame else ""
-        return Status(pulse.step, pulse.collectives, pulse.last_collective, pulse.waiting or inside, stack.rstrip())
+        waiting = pulse.waiting or inside
+        return Status(pulse.step, pulse.collectives, pulse.last_collective, waiting, stack.rstrip(), backends.issued())
 
 
 def _files(frame: FrameType | None) -> list[str]:
@@ -81,6 +83,8 @@ class Status:
     last_collective: str
     waiting: bool
     stack: str
+    issued: dict[str, int] = field(default_factory=dict, hash=False)
+    """The collectives that it has issued on its device, by group."""
 
 
 def describe(statuses: list[Status | None], timeout: float) -> str:
@@ -90,11 +94,13 @@ def describe(statuses: list[Status | None], timeout: float) -> str:
     if len(statuses) == 1 and (only := statuses[0]):
         return f"{head} {advice}\n\nAfter step {only.step}, the run is at:\n{only.stack}"
     alike: dict[Status | None, list[int]] = {}
+    ahead = _ahead(statuses)
+    statuses = [replace(each, waiting=True) if each and rank in ahead else each for rank, each in enumerate(statuses)]
     for rank, status in enumerate(statuses):
         alike.setdefault(status, []).append(rank)
     # The odd ones out come first, and a thousand ranks with one stack share one entry.
     entries = [_entry(status, ranks) for status, ranks in sorted(alike.items(), key=lambda item: len(item[1]))]
-    return "\n\n".join([f"{head} {_blame(statuses)} {advice}", *entries])
+    return "\n\n".join([f"{head} {_blame(statuses, ahead)} {advice}", *entries])
 
 
 def _entry(status: Status | None, ranks: list[int]) -> str:
@@ -102,10 +108,20 @@ def _entry(status: Status | None, ranks: list[int]) -> str:
     if status is None:
         return f"{who}: no answer. Dead, suspended, cut off, or inside a C call that holds the GIL."
     last = f"last collective {status.last_collective!r} (number {status.collectives})"
+    last += f", {sum(status.issued.values())} issued on its device" * bool(status.issued)
     return f"{who}: step {status.step}, {last}, {'waiting' if status.waiting else 'not waiting'}\n{status.stack}"
 
 
-def _blame(statuses: list[Status | None]) -> str:
+def _ahead(statuses: list[Status | None]) -> set[int]:
+    """The ranks that have issued a collective on the device which another has not. Their devices are waiting in it."""
+    counts = [(rank, *item) for rank, status in enumerate(statuses) if status for item in status.issued.items()]
+    fewest: dict[str, int] = {}
+    for _, group, count in counts:
+        fewest[group] = min(count, fewest.get(group, count))
+    return {rank for rank, group, count in counts if count > fewest[group]}
+
+
+def _blame(statuses: list[Status | None], ahead: set[int]) -> str:
     known = {rank: status for rank, status in enumerate(statuses) if status is not None}
     culprits = [rank for rank in range(len(statuses)) if rank not in known]
     if not culprits:
@@ -113,7 +129,7 @@ def _blame(statuses: list[Status | None]) -> str:
             return "No rank is waiting for another: each is stuck by itself."
         fewest = min(status.collectives for status in known.values())
         culprits = [rank for rank, status in known.items() if not status.waiting]
-        culprits = culprits or [rank for rank, status in known.items() if status.collectives == fewest]
-    if len(culprits) == len(statuses):
+        culprits = culprits or [rank for rank in known.keys() - ahead if known[rank].collectives == fewest]
+    if len(culprits) in (0, len(statuses)):
         return "All ranks are waiting: they are in different collectives, or the network between them has failed."
     return f"The others are waiting for {listed('rank', culprits)}."

@@ -2,32 +2,18 @@
 
 import multiprocessing
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 
 from structlit import rng
-
-# In this order: the older switches for TF32 also set the newer `fp32_precision` ones.
-_FLAGS = (
-    *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    *(f"cuda.matmul.allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")),
-    "cuda.matmul.allow_fp16_accumulation",
-    "mkldnn.enabled",
-    "mkldnn.deterministic",
-    *(f"{part}fp32_precision" for part in ("", "cudnn.", "cuda.matmul.", "cudnn.conv.", "cudnn.rnn.")),
-    *(f"mkldnn.{part}.fp32_precision" for part in ("matmul", "conv", "rnn")),
-)
-_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+from structlit.devices.switches import Switches, backend_switches
 
 
-def _switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """How to read and how to set each."""
-    cuda, sharing = torch.backends.cuda, torch.multiprocessing
+def _switches() -> Switches:
+    sharing = torch.multiprocessing
     return {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -38,14 +24,8 @@ def _switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
         "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
         "sharing": (sharing.get_sharing_strategy, sharing.set_sharing_strategy),
         "start_method": (partial(multiprocessing.get_start_method, True), multiprocessing.set_start_method),
-        **{name: (getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")) for name in _ATTENTION},
-        **{flag: (partial(attrgetter(flag), torch.backends), partial(_set_flag, flag)) for flag in _FLAGS},
+        **backend_switches(),
     }
-
-
-def _set_flag(flag: str, value: Any) -> None:
-    owner, _, name = f"backends.{flag}".rpartition(".")
-    setattr(attrgetter(owner)(torch), name, value)
 
 
 def _read() -> dict[str, Any]:
@@ -66,6 +46,6 @@ def apply(settings: dict[str, Any]) -> None:
     for name, value in settings["switches"].items():
         if _read().get(name) != value:
             switches[name][1](value)
-    # For the GPU's generator, whose state the caller cannot read without initialising CUDA.
+    # For the device's generator, whose state the caller cannot read without starting its driver.
     torch.manual_seed(settings["seed"])
     rng.set_state(settings["rng"])

@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
+from structlit.devices import accelerator_count, accelerator_type, device_for
 from structlit.errors import ConfigurationError
 from structlit.launch.launchers import Launch, detect, number
-from structlit.settings import Settings, gpu_ids
+from structlit.settings import Settings, selection
 
 
 def local_processes(settings: Settings) -> int:
-    return settings.processes or len(gpu_ids(settings)) or 1
+    return selection(settings).processes
 
 
 def job_size(settings: Settings) -> int:
@@ -46,10 +47,11 @@ def check(launch: Launch, settings: Settings) -> None:
             f"num_nodes={settings.num_nodes}, but {launch.name} has {launch.nodes}. "
             "Make them equal, or leave num_nodes out."
         )
-    if not (settings.processes or settings.gpus) or (settings.gpus == "all" and _bound_to_one_gpu(launch)):
+    chosen = selection(settings)
+    if chosen.argument is None or (chosen.value == "all" and _bound_to_one_gpu(launch)):
         return
-    count, name = local_processes(settings), "processes" if settings.processes else "gpus"
-    asked = f"{name}={getattr(settings, name)!r} asks for {count} processes on each node"
+    count, name = chosen.processes, chosen.argument
+    asked = f"{name}={chosen.value!r} asks for {count} processes on each node"
     if launch.local_size not in (None, count):
         found = f"{launch.local_size} on this one"
     elif launch.size % count or settings.num_nodes not in (None, launch.size // count):
@@ -85,31 +87,29 @@ def own_node_rank(nodes: int) -> int:
 
 def _bound_to_one_gpu(launch: Launch) -> bool:
     """SLURM can give each task a GPU of its own, which is then all that the task sees."""
-    return launch.name == "SLURM" and torch.cuda.device_count() == 1
-
-
-def device_type(settings: Settings, size: int) -> str:
-    if not gpu_ids(settings):
-        return "cpu"
-    if torch.cuda.device_count():
-        return "cuda"
-    if size > 1 and settings.gpus:
-        raise ConfigurationError(f"gpus={settings.gpus!r}, but Apple's GPU cannot serve {size} ranks. Use processes.")
-    return "mps" if size == 1 else "cpu"
+    return launch.name == "SLURM" and accelerator_count() == 1
 
 
 def device_of(settings: Settings, launch: Launch) -> torch.device:
-    if (kind := device_type(settings, launch.size)) != "cuda":
-        return torch.device(kind)
+    chosen, kind = selection(settings), accelerator_type()
+    if not chosen.ids or kind is None:
+        return torch.device("cpu")
+    first = torch.device(kind, 0)
+    if launch.size > 1 and not device_for(first).serves_several_ranks:
+        if chosen.argument is None and settings.accelerator == "auto":
+            return torch.device("cpu")
+        raise ConfigurationError(
+            f"This job has {launch.size} ranks, but a device of type {kind} serves only one. Use gpus=0, for the CPU."
+        )
     if _bound_to_one_gpu(launch):
-        return torch.device("cuda", 0)
-    ids = gpu_ids(settings) if settings.gpus else list(range(torch.cuda.device_count()))
+        return first
+    ids = chosen.ids if chosen.argument else range(accelerator_count())
     if (launch.local_size or 1) > len(ids):
         raise ConfigurationError(
             f"{launch.name} has {launch.local_size} processes on this node, but there are {len(ids)} GPUs. "
             "Start one process for each GPU, or use gpus=0 to run on the CPU."
         )
-    return torch.device("cuda", ids[launch.local_rank or 0])
+    return torch.device(kind, ids[launch.local_rank or 0])
 
 
 def own_cpus() -> set[int]:

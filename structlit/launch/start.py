@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch
-
+from structlit.devices import device_for
 from structlit.distributed import World
 from structlit.launch.external import run_as_rank
 from structlit.launch.job import Job
@@ -22,8 +21,7 @@ def launch(job: Job) -> Any:
         with inner_call(None):
             return supervise(job)
     device = device_of(settings, Launch("the Engine", 0, 1))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device_for(device).make_current()
     watchdog = Watchdog(settings.timeout)
     with watchdog.running():
         return job.execute(World(device, pulse=watchdog.pulse))

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from structlit.devices import Device
 from structlit.distributed import Pulse, await_count
 from structlit.errors import HangError
-from structlit.launch import faults
+from structlit.launch import backends, faults
 from structlit.launch.faults import GRACE, Fault
 from structlit.launch.hangs import Activity, Status, Stillness, describe
 from structlit.launch.store import REUNION, START_UP, patience
@@ -128,10 +129,12 @@ class RankWatchdog(Watchdog):
         self._size, self._store, self._pack = size, store, pack
         self._patience = patience(timeout, START_UP)
         self._fault: Fault | None = None
+        self._device: Device | None = None
         self._rounds = 0
         self._failed = self._answered = self._informed = False
 
-    def start_up_is_over(self) -> None:
+    def start_up_is_over(self, device: Device) -> None:
+        self._device = device
         self.pulse.beats += 1
         self._patience = patience(self._timeout)
 
@@ -151,6 +154,11 @@ class RankWatchdog(Watchdog):
         """What to raise in place of a broken connection."""
         known = self._fault is not None and self._fault.kind != "echo" and faults.is_echo(error)
         return self._fault.as_error() if self._fault and known else None
+
+    def free_device(self) -> None:
+        """Once the job has failed: let reads from the device return, although some rank never comes."""
+        if self._device is not None:
+            backends.abort_if_stuck(self._device)
 
     def await_informed(self) -> None:
         """For the rank that serves the store: stay until the others have read why the job ends."""
@@ -219,6 +227,8 @@ class RankWatchdog(Watchdog):
             return
         if not self._failed:
             self._interrupt(self._fault.as_error())
+        # After the interrupt, which is then raised as soon as a read returns.
+        self.free_device()
         idle, pulse = Stillness(), self.pulse
         while not self._over.wait(0.1):
             # A rank that is cleaning up may finish its checkpoint. Its launcher decides how long that can take.

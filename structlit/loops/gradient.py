@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from structlit.compiling import keep_gradients, uses_cuda_graphs
+from structlit.compiling import keep_gradients
+from structlit.devices import device_for
 from structlit.metrics.meter import Weight
 from structlit.optim.unit import Unit
 from structlit.run.recovery import BROKEN
@@ -55,7 +56,7 @@ class Gradient:
         for hook in run.hooks.on_before_backward:
             hook(loss)
         run.strategy.backward(loss, self._only, last)
-        if not last and uses_cuda_graphs(run.settings.compile, world.device):
+        if not last and device_for(world.device).replays_graphs(run.settings.compile):
             keep_gradients(self._unit.parameters())
         for hook in run.hooks.on_after_backward:
             hook()

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from structlit import rng
-from structlit.compiling import uses_cuda_graphs
 from structlit.data.feed import FeedContext
-from structlit.data.transfer import cast, to_device
+from structlit.data.transfer import cast
+from structlit.devices import device_for
 from structlit.run.hooks import defines
 from structlit.run.run import Run
 
@@ -56,18 +54,19 @@ def batch_preparation(run: Run) -> Callable[[Any, int], Any] | None:
     if device.type == "cpu" and not (dtype or before or transfer or after):
         return None
 
-    graphs = uses_cuda_graphs(run.settings.compile, device)
+    target = device_for(device)
+    graphs = target.replays_graphs(run.settings.compile)
 
     def prepare(batch: Any, loader_index: int) -> Any:
         if graphs:
             # Or, in evaluation, each compiled call of a step would overwrite the outputs of the one before.
-            torch.compiler.cudagraph_mark_step_begin()
+            target.start_graph_step()
         if before:
             batch = before(batch, loader_index)
         if transfer:
             batch = transfer(batch, device, loader_index)
         elif device.type != "cpu":
-            batch = to_device(batch, device)
+            batch = target.send(batch)
         if dtype:
             batch = cast(batch, dtype)
         return after(batch, loader_index) if after else batch

@@ -9,7 +9,8 @@ import torch
 from torch.optim import SGD, Adam, AdamW
 
 from structlit.checks import check_choice
-from structlit.compiling import keep_gradients, uses_cuda_graphs
+from structlit.compiling import keep_gradients
+from structlit.devices import device_for
 from structlit.dtensor import local, split_like
 from structlit.errors import ConfigurationError, warn
 from structlit.loops.output import one_number
@@ -93,7 +94,7 @@ class Manual:
         run.recovery.state, self._waiting, self._has_averaged = BROKEN, set(run.units), True
         with run.numerics.outside(), self._scaled():
             run.strategy.backward(loss, None, True, **{key: value for key, value in given.items() if value is not None})
-        if uses_cuda_graphs(run.settings.compile, run.world.device):
+        if device_for(run.world.device).replays_graphs(run.settings.compile):
             keep_gradients(self._parameters().values())
         call(run.hooks.on_after_backward)
 

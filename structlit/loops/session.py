@@ -10,6 +10,7 @@ import torch
 
 from structlit import rng
 from structlit.compiling import compiled
+from structlit.devices.switches import deterministic_kernels
 from structlit.errors import warn
 from structlit.loops.failure import finishing
 from structlit.loops.loaders import batch_preparation
@@ -42,7 +43,8 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
         stack.enter_context(_attached(run))
         _attach_parts(run, stack)
         stack.enter_context(recording(run, start.survey))
-        stack.enter_context(_determinism(run.settings.deterministic))
+        if run.settings.deterministic:
+            stack.enter_context(deterministic_kernels())
         stack.enter_context(
             finishing(run, lambda: (run.strategy.teardown, run.checkpoints.release, partial(_close, run)))
         )
@@ -152,20 +154,3 @@ def _attach_parts(run: Run, stack: ExitStack) -> None:
         if isinstance(part, TaskModule) and part._trainer is not run:
             stack.callback(setattr, part, "_trainer", part._trainer)
             part._trainer = run
-
-
-@contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
-    if not wanted:
-        yield
-        return
-    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(strict, warn_only=warns)
-        torch.backends.cudnn.benchmark = benchmark

@@ -3,6 +3,8 @@
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from structlit.devices import device_for
+
 
 def fuse(optimizer: Optimizer) -> bool:
     """Returns whether it did. Subclasses are left alone: their `step` may not know the kernel."""
@@ -33,9 +35,7 @@ def _suits_kernel(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
     dense = parameter.layout == torch.strided and (
         parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
     )
-    # 16-bit weights on the CPU are rare, and there the kernel rounds differently from the default.
-    wide = parameter.dtype in (torch.float32, torch.float64) or (parameter.is_cuda and parameter.is_floating_point())
-    return dense and wide and parameter.device.type in ("cpu", "cuda")
+    return dense and device_for(parameter.device).fuses(parameter.dtype)
 
 
 def start_momentum(optimizer: Optimizer) -> None:

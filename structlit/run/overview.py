@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from structlit.data.feed import Feed, length_of
 from structlit.data.open import Mixture, loaders_in
-from structlit.run.reporter import device_name, strategy_name, usable_cores
+from structlit.devices import accelerator_count, accelerator_type, device_for
+from structlit.distributed import World
+from structlit.run.reporter import strategy_name, usable_cores
 from structlit.run.text import counted, duration, figure, memory, table
 from structlit.run.usage import Usage
 
@@ -39,11 +41,23 @@ def overview(run: "Run") -> str:
         rows.append(("each step", total + (f" = {' x '.join([str(feed.batch_size), *factors])}" if factors else "")))
     elif factors:
         rows.append(("each step", " x ".join(factors)))
-    devices = f"{world.size} x " * (world.size > 1) + device_name(world.device)
+    devices = f"{world.size} x " * (world.size > 1) + device_for(world.device).name
     rows.append(("devices", f"{devices}, strategy {strategy_name(run)}, precision {run.settings.precision}"))
+    if unused := _unused_devices(run.world):
+        rows.append(("", unused))
     if run.folder is not None:
         rows.append(("run folder", str(run.folder.location)))
     return f"{_parameters(run.module)}\n\n{table(rows, '<<')}\n"
+
+
+def _unused_devices(world: World) -> str | None:
+    present, used = accelerator_count(), 0 if world.device.type == "cpu" else world.local_size
+    if used >= present:
+        return None
+    devices = counted(present, f"{accelerator_type()} device")
+    if used:
+        return f'{present - used} of this machine\'s {devices} unused; gpus="all" takes every one'
+    return f"this machine's {devices} unused; gpus=1 takes one"
 
 
 def _parameters(module: nn.Module) -> str:
@@ -136,7 +150,7 @@ def summary(run: "Run", usage: Usage) -> str:
 
 
 def _peaks(usage: Usage) -> list[tuple[int | None, str]]:
-    return [(usage.device_memory, "on the GPU"), (usage.host_memory, "resident")]
+    return [(usage.device_memory, "on the device"), (usage.host_memory, "resident")]
 
 
 def _advice(run: "Run") -> str:

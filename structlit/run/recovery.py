@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from structlit.devices import device_for
 from structlit.run.hooks import defines
 from structlit.run.traces import Traces
 
@@ -82,7 +83,7 @@ class Recovery:
         for generator in self._generators:
             generator.mark(look)
         self._torch = torch.default_generator.get_state()
-        self._device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._device = device_for(device).rng_state()
         self._traces.note()
         self._position, self._samples = run.feed.mark(), run.train_meters.samples
         self.state = MARKED
@@ -96,7 +97,7 @@ class Recovery:
             return False
         torch.default_generator.set_state(self._torch)
         if self._device is not None:
-            torch.get_device_module(device).set_rng_state(self._device, device)
+            device_for(device).set_rng_state(self._device)
         run.feed.rewind(self._position)
         run.train_meters.forget(run.progress.step + 1)
         run.train_meters.samples = self._samples

@@ -5,12 +5,9 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, suggest
 
-_HARDWARE = 'Use gpus=2, gpus=[0, 2] or gpus="all"; for the CPU, gpus=0 or processes=2. The default is one GPU, if any.'
 _AT_LEAST = "Give EarlyStopping more patience, or set trainer.should_stop yourself once the run is long enough."
 
 ARGUMENTS = {
-    "accelerator": _HARDWARE,
-    "devices": _HARDWARE,
     "default_root_dir": "Use run_dir, which is the folder of this one run.",
     "min_epochs": _AT_LEAST,
     "min_steps": _AT_LEAST,

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from structlit._version import __version__
+from structlit.devices import device_for
+from structlit.devices.cuda import toolkit_versions
 from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
 from structlit.launch.faults import is_echo
 from structlit.launch.placement import own_cpus
@@ -126,13 +128,13 @@ class Reporter:
                 "structlit": __version__,
                 "python": platform.python_version(),
                 "torch": str(torch.__version__),
-                "cuda": torch.version.cuda,
+                **toolkit_versions(),
             },
             "hardware": {
                 "host": platform.node(),
                 "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
                 "cpu_cores": usable_cores(),
-                "device": device_name(run.world.device),
+                "device": device_for(run.world.device).name,
                 "processes": run.world.size,
                 "nodes": -(-run.world.size // run.world.local_size),
             },
@@ -214,7 +216,3 @@ def strategy_name(run: "Run") -> str:
 
 def usable_cores() -> int:
     return len(own_cpus())
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()

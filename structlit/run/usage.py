@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import torch
+from structlit.devices import device_for
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -41,7 +41,7 @@ def own_usage(run: "Run") -> Usage:
         checkpoints=timings.checkpoints,
         samples=timings.samples,
         host_memory=_peak_resident(),
-        device_memory=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+        device_memory=device_for(device).peak_memory(),
     )
 
 

@@ -80,7 +80,7 @@ class Reducer:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
             compress = getattr(default_hooks, f"{strategy.gradient_compression}_compress_hook")
-            # DDP knows the bf16 hook by its name and refuses it without NCCL, although gloo has the format too.
+            # DDP knows the bf16 hook by its name and refuses it on most backends, although they have the format.
             self._ddp.register_comm_hook(None, lambda group, bucket: compress(group, bucket))
         if not self._finds_unused:
             self._settle_buckets(passes=2 if strategy.static_graph else 1)

@@ -13,7 +13,7 @@ from structlit.data.module import DataHooks
 from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
 from structlit.loggers.base import Logger
-from structlit.metrics.objects import is_collection
+from structlit.metrics.objects import find_metrics, is_collection
 from structlit.task import loading, pretrained
 from structlit.task.hooks import ModuleHooks
 from structlit.task.trainer import Trainer
@@ -69,10 +69,12 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """During a call, this rank's device. Otherwise, where the module's tensors are."""
         if self._trainer is not None:
             device: torch.device = self._trainer.world.device
             return device
-        return next((t.device for t in itertools.chain(self.parameters(), self.buffers())), torch.device("cpu"))
+        placed = itertools.chain(self.parameters(), self.buffers(), find_metrics(self).values())
+        return next((each.device for each in placed), torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:

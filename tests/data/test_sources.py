@@ -2,19 +2,14 @@
 
 import random
 from collections import defaultdict
-from contextlib import nullcontext
 from itertools import count
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
+from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 
-from structlit.data import shard, transfer
-from structlit.data.feed import FeedContext
-from structlit.data.open import open_feed
-from structlit.distributed import World
+from structlit.data import shard
 from tests.data.support import Watcher, quiet
 from tests.support.processes import on_ranks
 from tests.support.sources import OwnGenerator, Stream
@@ -147,90 +142,6 @@ class Refills:
 )
 def test_a_source_may_reuse_its_buffer_under_accumulation(make):
     assert seen(make(), accumulate_grad_batches=3) == [[0], [1], [2], [3], [4]]
-
-
-@pytest.mark.parametrize("indexed", [False, True])
-def test_a_copy_from_pinned_memory_ends_before_the_source_is_read_again(indexed, monkeypatch):
-    calls, copies = [], Mock()
-    copies.record_event.return_value.synchronize = lambda: calls.append("wait")
-    monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
-
-    def read(_):
-        calls.append("read")
-        return Mock(spec=torch.Tensor, is_cpu=True, layout=torch.strided, requires_grad=False)
-
-    class Pinned(Lists):
-        def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            transfer._to_cuda(torch.device("cuda"), Mock(), copies, batch[1])
-            return batch[0]
-
-    data = DataLoader(range(2) if indexed else Stream(range(2)), collate_fn=lambda items: (torch.ones(1), read(items)))
-    quiet().fit(Pinned(), data)
-    transfer.wait_for_copies()
-    assert calls == ["read", "wait"] * 2
-
-
-class Reseeds(IterableDataset):
-    def set_epoch(self, epoch):
-        torch.manual_seed(epoch)
-
-    def __iter__(self):
-        torch.manual_seed(7)
-        return iter(range(4))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: DataLoader(range(4), sampler=Reseeds(), generator=torch.Generator()),
-        lambda: DataLoader(Reseeds()),
-        lambda: DataLoader(shard(Reseeds())),
-    ],
-)
-def test_a_source_that_seeds_torch_leaves_the_training_generators_alone(make, monkeypatch):
-    gpu = spy_on_cuda(monkeypatch)
-    before = gpu.get_state(), torch.get_rng_state()
-    assert read_as_if_on_cuda(make()) == [0, 1, 2, 3]
-    torch.testing.assert_close((gpu.get_state(), torch.get_rng_state()), before)
-
-
-def test_a_stream_that_draws_on_the_gpu_gets_new_and_repeatable_numbers(monkeypatch):
-    gpu = spy_on_cuda(monkeypatch)
-
-    class Draws:
-        def __iter__(self):
-            return (torch.rand(1, generator=gpu) for _ in range(4))
-
-    first = read_as_if_on_cuda(Draws())
-    gpu.manual_seed(3)
-    assert len(set(first)) == 4 and read_as_if_on_cuda(Draws()) == first
-
-
-def test_loader_workers_do_not_touch_cuda(monkeypatch):
-    gpu = spy_on_cuda(monkeypatch)
-
-    def get_rng_state(device):
-        assert get_worker_info() is None
-        return gpu.get_state()
-
-    monkeypatch.setattr(torch.cuda, "get_rng_state", get_rng_state)
-    assert read_as_if_on_cuda(DataLoader(shard(range(4)), num_workers=1)) == [0, 1, 2, 3]
-
-
-def spy_on_cuda(monkeypatch):
-    """A CPU generator in the place of CUDA's."""
-    gpu = torch.Generator().manual_seed(123)
-    monkeypatch.setattr(torch.cuda, "manual_seed", gpu.manual_seed)
-    monkeypatch.setattr(torch.cuda, "manual_seed_all", gpu.manual_seed)
-    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: gpu.get_state())
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: gpu.set_state(state))
-    return gpu
-
-
-def read_as_if_on_cuda(data):
-    feed = open_feed(data, FeedContext(World(torch.device("cuda", 0)), seed=0, name="loader", training=True))
-    feed.start(1)
-    return [window.fetch()[0].item() for window in iter(lambda: feed.take(1), None)]
 
 
 def test_a_batch_weighs_its_collated_items_unless_the_step_or_the_loader_says_otherwise():

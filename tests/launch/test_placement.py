@@ -1,12 +1,10 @@
 """What the Engine makes of each launcher's variables."""
 
 import pytest
-import torch
 
 from structlit import Engine
 from structlit.errors import ConfigurationError
 from structlit.launch import launchers, placement
-from structlit.launch.launchers import Launch
 from structlit.launch.store import listed
 from structlit.settings import Settings
 from tests.support.tasks import Classifier, engine, loader
@@ -106,23 +104,6 @@ def test_a_slurm_job_meets_on_its_first_node_at_a_port_of_its_own(export):
     assert launchers.meeting_place(one_node=True) == ("127.0.0.1", port)
     export("SLURM_JOB_ID=42")
     assert launchers.meeting_place(one_node=False)[1] != port
-
-
-@pytest.mark.parametrize(
-    ("name", "visible", "gpus", "index"),
-    [("mpirun", 4, None, 1), ("mpirun", 4, [3, 2], 2), ("SLURM", 2, "all", 1), ("SLURM", 1, "all", 0)],
-)
-def test_each_local_rank_gets_its_gpu(monkeypatch, name, visible, gpus, index):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    launch, settings = Launch(name, 3, 4, 1, 2), Settings(gpus=gpus)
-    placement.check(launch, settings)
-    assert placement.device_of(settings, launch) == torch.device("cuda", index)
-
-
-def test_more_ranks_than_gpus_are_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with pytest.raises(ConfigurationError, match="4 processes on this node, but there are 2 GPUs"):
-        placement.device_of(Settings(), Launch("mpirun", 0, 4, 0, 4))
 
 
 def test_ranks_are_listed_as_spans():

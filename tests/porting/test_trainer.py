@@ -29,9 +29,9 @@ def test_each_trainer_argument_that_we_lack_gets_our_way(name):
 
 def test_all_unknown_arguments_are_reported_at_once():
     with pytest.raises(
-        ConfigurationError, match=r"(?s)'accelerator'.*gpus=.*'default_root_dir'.*run_dir.*'max_epochs'"
+        ConfigurationError, match=r"(?s)'profiler'.*Profiler.*'default_root_dir'.*run_dir.*'max_epochs'"
     ):
-        Engine(accelerator="gpu", default_root_dir="logs", max_epoch=3)
+        Engine(profiler="simple", default_root_dir="logs", max_epoch=3)
 
 
 def test_the_advice_names_only_arguments_that_exist():

@@ -1,0 +1,36 @@
+"""The accelerator that this machine has. Asking does not start its driver, so a process may still fork afterwards."""
+
+from functools import cache
+
+import torch
+
+from structlit.devices.accelerator import Accelerator
+from structlit.devices.base import Device
+from structlit.devices.cuda import Cuda
+from structlit.devices.mps import Mps
+
+_SPECIAL: dict[str, type[Device]] = {"cuda": Cuda, "mps": Mps}
+
+
+def accelerator_count() -> int:
+    return torch.accelerator.device_count()
+
+
+def accelerator_type() -> str | None:
+    """Such as "cuda" or "xpu". torch itself names the kind that it was built for, whether or not one is present."""
+    kind = torch.accelerator.current_accelerator() if accelerator_count() else None
+    return None if kind is None else kind.type
+
+
+def device_for(place: torch.device) -> Device:
+    device = _device_for(place)
+    if place.index is None and isinstance(device, Accelerator):
+        return _device_for(torch.device(place.type, torch.accelerator.current_device_index()))
+    return device
+
+
+@cache
+def _device_for(place: torch.device) -> Device:
+    if place.type == "cpu" or place.type != accelerator_type():
+        return Device(place)
+    return _SPECIAL.get(place.type, Accelerator)(place)
