@@ -11,6 +11,7 @@ import torch
 
 from structlit import rng
 from structlit.checks import check_whole
+from structlit.data.draws import SourceDraws
 from structlit.errors import ConfigurationError, suggest
 
 Rule = Callable[[int, int], str]
@@ -65,8 +66,12 @@ class Mixing:
         """`sizes` are the data sets' numbers of steps. The answer depends on the arguments alone."""
         names, seed = list(sizes), rng.derive(seed, "mixing", epoch, step)
         if callable(self.rule):
-            with rng.forked(device, seed):
+            with (draws := SourceDraws(device)).read(1, seed):
                 name = self.rule(epoch, step)
+            if draws.since is not None:
+                # It has drawn training's numbers on the device, which differ between ranks.
+                with rng.forked(device, seed):
+                    name = self.rule(epoch, step)
             if name not in names:
                 raise ConfigurationError(
                     f"The mixing function returned {name!r}, which names no training data set. {suggest(name, names)}"

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from structlit import rng
+from structlit.data.draws import SourceDraws
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
 from structlit.data.indexed import restarts_epoch
 from structlit.data.loading import WorkerStart, makes_new_batches, stop_workers
@@ -145,7 +146,8 @@ class StreamFeed(Feed):
         assert self._iterator is not None
         if self.may_reuse:
             wait_for_copies()
-        with context.own_draws(self._epoch, context.world.rank, self._read):
+        seed = rng.derive(context.seed, context.name, self._epoch, context.world.rank, self._read)
+        with self._draws.read(self._read, seed):
             batch = next(self._iterator, _END)
         if batch is _END:
             self._ended = True
@@ -220,6 +222,7 @@ class StreamFeed(Feed):
         self.close()
         self.index = self._read = self._skip = self._skip_index = 0
         self._ended = False
+        self._draws = SourceDraws(self.context.world.device)
         self._state_at_start = None
 
     def close(self) -> None:
@@ -249,6 +252,7 @@ class StreamFeed(Feed):
             "items": self._skip + dealt if isinstance(self._dataset, ShardedStream) else None,
             "skip": [self._skip, self._skip_index],
             "batch_size": self.batch_size,
+            "device_draws": [self._draws.since, self._draws.state, self._draws.device.type],
         }
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
@@ -264,6 +268,9 @@ class StreamFeed(Feed):
             self.index, self._read, self._ended = state["index"], state["read"], state["ended"]
             self._skip, self._skip_index = state["skip"]
             self._state_at_start = state["at_start"]
+            # A checkpoint without this entry comes from a run that seeded the device for every read.
+            since, start, kind = state.get("device_draws", (0, None, None))
+            self._draws = SourceDraws(world.device, since, start if kind == world.device.type else None)
             self._own_state = state["own"] if self._keeper is not None else None
         elif sharded:
             self._skip = state["items"]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import astuple, dataclass
-from itertools import chain, compress
+from itertools import compress, islice
 from operator import attrgetter
 from typing import Any
 
@@ -96,15 +96,15 @@ class Meter:
     def _pack(self) -> None:
         values, self._values = self._values, []
         alike = set(map(type, values)) == {torch.Tensor} and len(set(map(_FORMAT, values))) == 1
-        self._packs.append(torch.stack(values) if alike else values)
+        self._packs += [torch.stack(values)] if alike else values
 
     def read(self) -> None:
         if not self._steps:
             return
         self._pack()
-        values = list(map(float, chain.from_iterable(p if isinstance(p, list) else p.tolist() for p in self._packs)))
-        weights = [1.0] * len(values) if self.options.reduce == "sum" else list(map(float, self._weights))
         steps, newest = self._steps, self._steps[-1]
+        numbers = _numbers([*self._packs, *([1.0] * len(steps) if self.options.reduce == "sum" else self._weights)])
+        values, weights = numbers[: len(steps)], numbers[len(steps) :]
         self._packs, self._weights, self._steps = [], [], []
         if not all(weights):
             values, steps = list(compress(values, weights)), list(compress(steps, weights))
@@ -135,3 +135,16 @@ class Meter:
             self.step, self.last_step = Total(), state["last_step"]
         if state["last_step"] == self.last_step:
             self.step.merge(*state["step"])
+
+
+def _numbers(pieces: list[Any]) -> list[float]:
+    """The numbers in these tensors and plain values, in order. All tensors of one format are read in one copy."""
+    alike: dict[Any, list[torch.Tensor]] = {}
+    for piece in pieces:
+        if type(piece) is torch.Tensor:
+            alike.setdefault(_FORMAT(piece), []).append(piece.reshape(-1))
+    copied = {key: iter(torch.cat(tensors).tolist()) for key, tensors in alike.items()}
+    numbers: list[Any] = []
+    for piece in pieces:
+        numbers += islice(copied[_FORMAT(piece)], piece.numel()) if type(piece) is torch.Tensor else (piece,)
+    return list(map(float, numbers))

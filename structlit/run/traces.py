@@ -1,10 +1,11 @@
 """What a forward pass changes in a module, remembered so that it can be undone."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from structlit.metrics.objects import counts, find_metrics
 
@@ -14,19 +15,20 @@ _LARGE = 2**16
 class Traces:
     """Buffers and metric objects. `note` is cheap enough for every step: large buffers are only watched."""
 
-    def __init__(self, module: nn.Module, *, batchnorm: bool = True, copy_large: bool = True) -> None:
+    def __init__(self, module: nn.Module, *, leave_out: Iterable[nn.Module] = (), copy_large: bool = True) -> None:
+        left_out = set(map(id, leave_out))
         self._places = [
             (part._buffers, name)
             for part in module.modules()
+            if id(part) not in left_out
             for name, buffer in part._buffers.items()
-            if buffer is not None
-            and name not in part._non_persistent_buffers_set
-            and (batchnorm or not isinstance(part, _BatchNorm))
+            if buffer is not None and name not in part._non_persistent_buffers_set
         ]
         self._largest = float("inf") if copy_large else _LARGE
         self._metrics = list(find_metrics(module).values())
         self._buffers: list[Any] = []
-        self._copies: list[torch.Tensor] = []
+        self._small: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
+        """Buffers and their copies, by device and type. A mixed list would be copied with a kernel for each."""
         self._states: list[tuple[Any, dict[str, Any]]] = [(None, {})] * len(self._metrics)
 
     def note(self) -> None:
@@ -45,11 +47,16 @@ class Traces:
         if len(buffers) != len(self._buffers) or any(a is not b for a, b in zip(buffers, self._buffers, strict=True)):
             self._buffers = buffers
             real = [b for b in buffers if b is not None and not nn.parameter.is_lazy(b)]
-            self._small = [b.detach() for b in real if b.numel() <= self._largest and b.layout == torch.strided]
-            self._large = [b for b in real if b.numel() > self._largest or b.layout != torch.strided]
-            self._copies = [buffer.clone() for buffer in self._small]
-        elif self._small:
-            torch._foreach_copy_(self._copies, self._small)
+            self._large, alike = [], defaultdict(list)
+            for buffer in real:
+                if buffer.numel() > self._largest or buffer.layout != torch.strided:
+                    self._large.append(buffer)
+                else:
+                    alike[buffer.device, buffer.dtype].append(buffer.detach())
+            self._small = [(small, [buffer.clone() for buffer in small]) for small in alike.values()]
+        else:
+            for small, copies in self._small:
+                torch._foreach_copy_(copies, small)
         self._versions = [buffer._version for buffer in self._large]
 
     def undo(self) -> bool:
@@ -62,6 +69,6 @@ class Traces:
             return True
         for (owner, name), buffer in zip(self._places, self._buffers, strict=True):
             owner[name] = buffer
-        if self._small:
-            torch._foreach_copy_(self._small, self._copies)
+        for small, copies in self._small:
+            torch._foreach_copy_(small, copies)
         return self._versions == [buffer._version for buffer in self._large]
