@@ -131,17 +131,17 @@ class World:
                 result = work()
         return self.broadcast(result, what)
 
-    def sum_tensor(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+    def sum_tensor(self, tensor: torch.Tensor, what: str, group: Any = None) -> torch.Tensor:
         """A sum on the device, through which gradients flow."""
         if self.size == 1:
             return tensor
         with self.collective(what):
-            return _Sum.apply(tensor)
+            return _Sum.apply(tensor, group)
 
-    def stack_tensor(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+    def stack_tensor(self, tensor: torch.Tensor, what: str, group: Any = None) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension."""
         with self.collective(what):
-            return _Stack.apply(tensor.to(self.device).contiguous())
+            return _Stack.apply(tensor.to(self.device).contiguous(), group)
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor], what: str, source: int = 0) -> None:
         if self.size > 1 and tensors:
@@ -192,26 +192,26 @@ def await_count(store: Any, key: str, wanted: int, patience: float) -> int:
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
+    def forward(ctx: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        total, ctx.group = tensor.clone(memory_format=torch.contiguous_format), group
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return _Sum.apply(gradient)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _Sum.apply(gradient, ctx.group), None
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, tensor)
+    def forward(ctx: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        parts, ctx.group = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))], group
+        dist.all_gather(parts, tensor, group=group)
         return torch.stack(parts)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return _Sum.apply(gradient)[dist.get_rank()]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _Sum.apply(gradient, ctx.group)[dist.get_rank(ctx.group)], None
 
 
 def gather_ragged(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:

@@ -27,7 +27,8 @@ def emptied(batch: Any) -> Any:
 @contextmanager
 def standing_in(run: Run) -> Iterator[None]:
     """Undo what a step on a stand-in does to buffers, metric objects, meters and generators."""
-    traces = Traces(run.module, batchnorm=run.batchnorm is None)
+    # Synced statistics come from the other ranks' batches, and stay.
+    traces = Traces(run.module, leave_out=() if run.batchnorm is None else run.batchnorm.layers)
     traces.note()
     if run.batchnorm is not None:
         run.batchnorm.standing_in = True

@@ -22,6 +22,7 @@ from structlit.run.lock import locked
 from structlit.run.resume import Candidates, CkptPath
 from structlit.run.run import Run
 from structlit.storage import Location
+from structlit.strategies.batchnorm import SyncedBatchNorm
 from structlit.task import TaskModule
 
 
@@ -62,8 +63,9 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
             rng.seed_everything(rng.derive(run.seed, "rank", run.world.rank))
         if run.world.size > 1:
             stack.enter_context(safe_syncing(run.module))
-        if run.batchnorm is not None:
-            stack.enter_context(run.batchnorm.applied(run.module))
+            if (batchnorm := SyncedBatchNorm(run.world, run.module, run.settings.sync_batchnorm)).layers:
+                run.batchnorm = batchnorm
+                stack.enter_context(batchnorm.applied())
         stack.enter_context(compiled(run.module, run.settings.compile))
         run.prepare_batch = batch_preparation(run)
         yield start

@@ -67,7 +67,8 @@ class Run(TrainerView):
         self.module, self.datamodule, self.callbacks = module, datamodule, callbacks
         self.started = time.perf_counter()
         self.numerics = Precision(str(settings.precision), world.device)
-        self.batchnorm = SyncedBatchNorm(world) if settings.sync_batchnorm and world.size > 1 else None
+        self.batchnorm: SyncedBatchNorm | None = None
+        """Set if any layer is synced, which is known once `configure_model` has run."""
         self.hooks = Hooks(self, module, callbacks)
         self.logs = LoggerGroup(loggers, world.rank)
         self.folder: RunFolder | None = None
