@@ -28,8 +28,6 @@ def take_batch(run: Run, gradients: Gradients, batch: Any, index: int, samples: 
     manual.samples = samples
     if world.size > 1:
         manual.share = samples * world.size / (world.sum([samples], "batch sizes")[0] or 1)
-        # It adds nothing, but shows the strategy all trainable parameters before the step toggles some off.
-        run.strategy.backward(None, None, False)
     try:
         with run.numerics.context(cache=False):
             output = run.strategy._run_step(run.training_step, batch, index)

@@ -39,6 +39,7 @@ def collect(run: "Run", weights_only: bool) -> dict[str, Any]:
         own |= {
             "item_weights": {name: unit.item_weight for name, unit in run.units.items()},
             "scaler": run.numerics.state_dict(),
+            "strategy": run.strategy._state_dict(),
             "progress": run.progress.state_dict() | {"seconds": run.train_seconds},
             "metrics": run.board.state_dict(),
             "loggers": run.logs.state_dict(),
@@ -143,6 +144,7 @@ def restore(run: "Run", checkpoint: dict[str, Any], source: object) -> None:
     _restore_optimizers(run, checkpoint)
     own = checkpoint[OWN]
     run.numerics.load_state_dict(own["scaler"])
+    run.strategy._load_state_dict(own.get("strategy", {}))
     run.progress.load_state_dict(own["progress"])
     run.board.load_state_dict(own["metrics"])
     restore_datamodule(run, checkpoint)

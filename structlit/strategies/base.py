@@ -123,6 +123,13 @@ class Strategy:
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
         """Called once the optimizers exist."""
 
+    def _state_dict(self) -> dict[str, Any]:
+        """What an exact resume needs. It is the same on all ranks, and another strategy may be given it."""
+        return {}
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before the first backward pass of a resumed run."""
+
     def _start_epoch(self) -> None:
         """Called after the hooks that may have frozen or unfrozen parameters."""
         if hasattr(self, "_module"):  # A user's `setup` may have done without this class's.

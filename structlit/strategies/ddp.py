@@ -1,20 +1,40 @@
 """Data parallelism: every rank holds the whole module, and gradients are averaged."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from structlit.checks import check_choice
 from structlit.errors import ConfigurationError
 from structlit.optim.unit import parameters_of
 from structlit.strategies.base import Strategy, trainable
+from structlit.strategies.ordering import BucketOrder, Trace, trace_backward
 from structlit.strategies.reducer import Reducer
+
+_TORCHS_BUCKET_MB = 25
+
+
+@dataclass(eq=False)
+class _Averaged:
+    """A reducer, and what it was built from."""
+
+    reducer: Reducer
+    candidates: list[torch.Tensor]
+    order: BucketOrder
+    guards: list[RemovableHandle]
+
+    def close(self) -> None:
+        self.reducer.close()
+        for guard in self.guards:
+            guard.remove()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,59 +60,136 @@ class DDPStrategy(Strategy):
     def setup(self, module: nn.Module, device: torch.device) -> None:
         super().setup(module, device)
         self._cargo: list[float] = []
-        self._reducers: dict[Optimizer | None, Reducer] = {}
+        self._averaged: dict[Optimizer | None, _Averaged] = {}
+        self._orders: dict[str, BucketOrder] = {}
+        # The compiler refuses to cut pieces of less than a megabyte.
+        megabytes = max(self.bucket_cap_mb or _TORCHS_BUCKET_MB, 1)
+        self._buckets: Any = SimpleNamespace(bucket_bytes_cap=int(megabytes * 2**20))
 
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
         self._optimizers = optimizers
         if self.find_unused_parameters is None:
             self.find_unused_parameters = may_leave_unused and not self.static_graph
 
+    def _state_dict(self) -> dict[str, Any]:
+        return {"bucket_orders": {key: order.state_dict() for key, order in self._orders.items()}}
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self._orders = {key: BucketOrder(**order) for key, order in state.get("bucket_orders", {}).items()}
+
     def _start_epoch(self) -> None:
         super()._start_epoch()
-        for key, reducer in list(self._reducers.items()):
-            if list(map(id, reducer.candidates)) != list(map(id, self._candidates(key))):
-                self._reducers.pop(key).close()
+        for key, averaged in list(self._averaged.items()):
+            if list(map(id, averaged.candidates)) != list(map(id, self._candidates(key))):
+                self._averaged.pop(key).close()
+
+    def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        if self._world.size == 1 or not torch.is_grad_enabled():
+            return step(*args)
+        # A compiled graph gives all its gradients at once. So the compiler cuts it at the size of a bucket, but
+        # only while this says that a DDP forward is running.
+        outer, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, self._buckets
+        try:
+            return step(*args)
+        finally:
+            DistributedDataParallel._active_ddp_module = outer
 
     def _candidates(self, optimizer: Optimizer | None) -> list[torch.Tensor]:
-        """The parameters that a reducer answers for, frozen ones too."""
-        found: list[torch.Tensor] = list(self._module.parameters()) if optimizer is None else []
-        for each in self._optimizers if optimizer is None else [optimizer]:
-            found += parameters_of(each)
-        return list({id(parameter): parameter for parameter in found}.values())
+        """The parameters that a reducer answers for, frozen ones too, in the order of the module's."""
+        optimizers = self._optimizers if optimizer is None else [optimizer]
+        optimized = dict.fromkeys(parameter for each in optimizers for parameter in parameters_of(each))
+        own: list[torch.Tensor] = [p for p in self._module.parameters() if optimizer is None or p in optimized]
+        return list(dict.fromkeys([*own, *optimized]))
 
     def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, **options: Any) -> None:
         if self._world.size == 1:
             return super().backward(loss, optimizer, sync, **options)
-        if optimizer in self._reducers and self._reducers[optimizer].outdated():
-            self._reducers.pop(optimizer).close()
-        if optimizer not in self._reducers:
-            candidates, uses = self._candidates(optimizer), None
-            if self.static_graph:
-                local = partial(super().backward, loss, optimizer, sync=False, **options)
-                uses, loss = self._count_uses(candidates, local), None
-                if not any(uses):
-                    return None
-            with self._world.collective("DDP set-up"):
-                self._reducers[optimizer] = Reducer(self, candidates, uses)
-        reducer = self._reducers[optimizer]
-        if options.get("inputs") is not None:
-            # DDP would wait for the parameters that are in the graph but not among the inputs.
-            super().backward(loss, optimizer, sync=False, **options)
+        averaged = self._averaged.get(optimizer)
+        if averaged is None or not averaged.order.serves(averaged.candidates, bool(self.find_unused_parameters)):
+            averaged, loss = self._rebuild(loss, optimizer, sync, options)
+        # With `inputs`, DDP would wait for the parameters that are in the graph but not among them.
+        if not sync or options.get("inputs") is not None:
+            self._backward_locally(loss, optimizer, options)
             loss = None
-        options.pop("inputs", None)
-        if loss is None and not sync:
-            return None
-        inputs = None if optimizer is None else trainable(optimizer)
-        if not sync:
-            return reducer.backward(loss, inputs, sync=False, **options)
+        if sync:
+            options.pop("inputs", None)
+            self._average(averaged.reducer, loss, None if optimizer is None else trainable(optimizer), options)
+        return None
+
+    def _backward_locally(
+        self, loss: torch.Tensor | None, optimizer: Optimizer | None, options: dict[str, Any]
+    ) -> None:
+        untouched = [p for p in self._candidates(optimizer) if p.grad is None] if self._standing_in else []
+        super().backward(loss, optimizer, False, **options)
+        for parameter in untouched:
+            parameter.grad = None
+
+    def _average(
+        self, reducer: Reducer, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, options: dict[str, Any]
+    ) -> None:
+        if self.find_unused_parameters:
+            return self._average_some(reducer, loss, inputs, options)
         pulse = self._world.pulse
         pulse.begin_collective("gradient sync")
         cargo, self._cargo, self._synced = self._cargo, [], reducer
-        reducer.backward(loss, inputs, sync=True, cargo=cargo, **options)
+        reducer.average(loss, inputs, cargo, **options)
         pulse.waiting = False
-        if not self.find_unused_parameters and not reducer.finished():
-            raise ConfigurationError(self._name_unused(reducer))
+        if not reducer.finished():
+            raise self._unused_error({parameter for parameter in reducer.parameters if parameter.grad is None})
         return None
+
+    def _average_some(
+        self, reducer: Reducer, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, options: dict[str, Any]
+    ) -> None:
+        held = [parameter.grad is not None for parameter in reducer.parameters]
+        with self._world.collective("gradient sync"):
+            reached = reducer.average_some(loss, inputs, **options)
+        mine = held if self._standing_in else [a or b for a, b in zip(held, reached, strict=True)]
+        for parameter, used in zip(reducer.parameters, self._world.max([*mine], "used parameters"), strict=True):
+            if not used:
+                parameter.grad = None
+
+    def _rebuild(
+        self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, options: dict[str, Any]
+    ) -> tuple[_Averaged, torch.Tensor | None]:
+        """A reducer for what is trainable now, and the loss if its backward pass was not spent on finding the order."""
+        if optimizer in self._averaged:
+            self._averaged.pop(optimizer).close()
+        candidates, keep_frozen = self._candidates(optimizer), bool(self.find_unused_parameters)
+        if not any(parameter.requires_grad for parameter in candidates):
+            raise ConfigurationError("Every parameter is frozen, so there is nothing to train. Unfreeze some.")
+        key = "all" if optimizer is None else str(self._optimizers.index(optimizer))
+        order, trace = self._orders.get(key, BucketOrder()), None
+        known = order.serves(candidates, keep_frozen)
+        if self.static_graph or not known:
+            trace = trace_backward(partial(self._backward_locally, loss, optimizer, options), candidates, self._world)
+            order = order if known else order.revised(candidates, trace, keep_frozen)
+            if sync and loss is not None and options.get("inputs") is None and not (keep_frozen or self.static_graph):
+                counted = zip(candidates, trace.mine, strict=True)
+                if unused := {parameter for parameter, count in counted if parameter.requires_grad and not count}:
+                    raise self._unused_error(unused)
+        self._averaged[optimizer] = averaged = self._build(candidates, order, trace)
+        if trace is None or trace.order:
+            self._orders[key] = order
+        else:
+            averaged.order = BucketOrder()  # No rank had a loss, so the next pass is traced again.
+        return averaged, loss if trace is None else None
+
+    def _build(self, candidates: list[torch.Tensor], order: BucketOrder, trace: Trace | None) -> _Averaged:
+        counts = trace.counts if self.static_graph and trace and trace.order else None
+        members = [index for index in order.indices if counts is None or counts[index]]
+        with self._world.collective("DDP set-up"):
+            reducer = Reducer(
+                self._module,
+                [candidates[index] for index in members],
+                uses=counts and [counts[index] for index in members],
+                bucket_cap_mb=self.bucket_cap_mb,
+                compression=self.gradient_compression,
+                carries_cargo=self._carries_sums(),
+            )
+        never_used = [candidates[index] for index in set(order.indices).difference(members)]
+        guards = [parameter.register_post_accumulate_grad_hook(_refuse_late_use) for parameter in never_used]
+        return _Averaged(reducer, candidates, order, guards)
 
     def _carries_sums(self) -> bool:
         """Whether the step's small sum can ride in a gradient bucket, which spares the CPU a collective.
@@ -108,30 +205,21 @@ class DDPStrategy(Strategy):
         self._cargo = values
         return lambda: self._synced.unload(len(values), self._world.size)
 
-    def _count_uses(self, among: list[torch.Tensor], backward: Callable[[], None]) -> list[int]:
-        """Run this backward pass without DDP, and count the gradients that each parameter gets.
-
-        DDP would take each rank's first pass for the graph, and a rank without a batch has none.
-        """
-        counts: Counter[int] = Counter()
-        hooks = [
-            p.register_post_accumulate_grad_hook(lambda p: counts.update([id(p)])) for p in among if p.requires_grad
-        ]
-        backward()
-        for hook in hooks:
-            hook.remove()
-        return [int(count) for count in self._world.max([counts[id(p)] for p in among], "static graph")]
-
-    def _name_unused(self, reducer: Reducer) -> str:
-        names = [name for name, p in self._module.named_parameters() if p.requires_grad and p.grad is None]
-        mine = {id(p) for p in reducer.parameters}
-        names = [name for name in names if id(self._module.get_parameter(name)) in mine]
-        return (
+    def _unused_error(self, unused: set[torch.Tensor]) -> ConfigurationError:
+        names = [name for name, parameter in self._module.named_parameters() if parameter in unused]
+        return ConfigurationError(
             f"The loss does not use {', '.join(names[:5]) or 'some parameters'}, so DDP cannot finish averaging. "
             f"Freeze them, or use strategy={type(self).__name__}(find_unused_parameters=True)."
         )
 
     def teardown(self) -> None:
-        for reducer in getattr(self, "_reducers", {}).values():
-            reducer.close()
-        self._reducers = {}
+        for averaged in getattr(self, "_averaged", {}).values():
+            averaged.close()
+        self._averaged = {}
+
+
+def _refuse_late_use(parameter: torch.Tensor) -> None:
+    raise ConfigurationError(
+        f"static_graph=True, but the loss now uses a parameter of shape {tuple(parameter.shape)} that the first step "
+        "did not. Use find_unused_parameters=True instead."
+    )

@@ -1,29 +1,26 @@
 """torch's DistributedDataParallel, around parameters alone."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from structlit.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from structlit.strategies.ddp import DDPStrategy
-
-
 CARGO = 16
 """How many numbers can travel with the gradients."""
 
 
 class _Holder(nn.Module):
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
+    def __init__(self, parameters: list[torch.Tensor], sparse_layers: list[Any]) -> None:
         super().__init__()
-        self._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})  # type: ignore[misc]
+        # DDP looks for sparse gradients by looking for these layers.
+        self.sparse_layers = nn.ModuleList(sparse_layers)
+        dense = [p for p in parameters if not any(p is layer.weight for layer in sparse_layers)]
+        self._parameters.update({str(index): parameter for index, parameter in enumerate(dense)})  # type: ignore[misc]
 
     def forward(self, loss: torch.Tensor) -> torch.Tensor:
         return loss
@@ -36,63 +33,40 @@ class Reducer:
     that yields several losses can use the reducer of whichever optimizer it names.
     """
 
-    def __init__(self, strategy: "DDPStrategy", candidates: list[torch.Tensor], uses: list[int] | None) -> None:
-        """For a static graph, `uses` says how many gradients each candidate gets in one backward pass."""
-        self.candidates = candidates
-        self._trainable = [parameter.requires_grad for parameter in candidates]
-        counted = [(p, n) for p, n in zip(candidates, uses or [1] * len(candidates), strict=True) if p.requires_grad]
-        parameters = [parameter for parameter, count in counted if count]
-        self._repeats = [parameter for parameter, count in counted for _ in range(count - 1)]
-        self._guards = [p.register_post_accumulate_grad_hook(_refuse_late_use) for p, count in counted if not count]
-        if not parameters:
-            raise ConfigurationError("Every parameter is frozen, so there is nothing to train. Unfreeze some.")
+    def __init__(
+        self,
+        module: nn.Module,
+        parameters: list[torch.Tensor],
+        *,
+        uses: list[int] | None,
+        bucket_cap_mb: float | None,
+        compression: str | None,
+        carries_cargo: bool,
+    ) -> None:
+        """The buckets are filled and sent in the order of `parameters`.
+
+        For a static graph, `uses` says how many gradients each of them gets in one backward pass.
+        """
         self.parameters = parameters
-        self._finds_unused = bool(strategy.find_unused_parameters)
-        # DDP notices a backward pass only through a gradient. A rank that merely joins in gives one to this
-        # parameter, because one for a real parameter would mark it as used.
-        self._anchor = [nn.Parameter(parameters[0].new_zeros(1))] if self._finds_unused else []
-        if strategy._carries_sums():
-            dtype = torch.promote_types(parameters[0].dtype, torch.float32)
-            self._anchor = [nn.Parameter(torch.zeros(CARGO, dtype=dtype, device="cpu"))]
-        holder = _Holder([*parameters, *self._anchor])
-        # DDP looks for sparse gradients by looking for these layers.
-        for index, part in enumerate(strategy._module.modules()):
-            if getattr(part, "sparse", False) and any(part.weight is p for p in parameters):
-                holder._parameters = {k: p for k, p in holder._parameters.items() if p is not part.weight}
-                holder.add_module(f"sparse{index}", part)
-        self._sparse: list[Any] = [part.weight for part in holder.children()]
-        known = inspect.signature(DistributedDataParallel.__init__).parameters
-        # The strategy syncs weights and buffers itself. What these options are called depends on torch's version.
-        no_syncs: dict[str, Any] = {"init_sync": False} if "init_sync" in known else {}
-        no_syncs["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = False
-        with ExitStack() as stack:
-            # Without init_sync, DDP copies the weights over themselves, which must not spoil the loss's graph.
-            for parameter in () if "init_sync" in known else parameters:
-                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
-            self._ddp = DistributedDataParallel(
-                holder,
-                find_unused_parameters=self._finds_unused,
-                bucket_cap_mb=strategy.bucket_cap_mb,
-                static_graph=strategy.static_graph,
-                **no_syncs,
-            )
-        if strategy.gradient_compression is not None:
-            from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+        self._repeats = [p for p, count in zip(parameters, uses or (), strict=False) for _ in range(count - 1)]
+        layers = [
+            part
+            for part in module.modules()
+            if getattr(part, "sparse", False) and any(part.weight is p for p in parameters)
+        ]
+        self._sparse = {layer.weight for layer in layers}
+        # The cargo travels as this parameter's gradient.
+        dtype = torch.promote_types(parameters[0].dtype, torch.float32)
+        self._carrier = [nn.Parameter(torch.zeros(CARGO, dtype=dtype, device="cpu"))] if carries_cargo else []
+        with _unfrozen(parameters), torch.enable_grad():
+            holder = _Holder([*reversed(parameters), *self._carrier], layers)
+            self._ddp = _wrap(holder, bucket_cap_mb=bucket_cap_mb, static_graph=uses is not None)
+            if compression is not None:
+                _compress(self._ddp, compression)
+            self._accumulators = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
+            self._fix_buckets(passes=1 if uses is None else 2)
 
-            compress = getattr(default_hooks, f"{strategy.gradient_compression}_compress_hook")
-            # DDP knows the bf16 hook by its name and refuses it on most backends, although they have the format.
-            self._ddp.register_comm_hook(None, lambda group, bucket: compress(group, bucket))
-        if not self._finds_unused:
-            self._settle_buckets(passes=2 if strategy.static_graph else 1)
-
-    def outdated(self) -> bool:
-        """Whether parameters have been frozen or unfrozen in a way that this wrapper cannot follow."""
-        now = [parameter.requires_grad for parameter in self.candidates]
-        if now == self._trainable:
-            return False
-        return not self._finds_unused or any(new and not old for new, old in zip(now, self._trainable, strict=True))
-
-    def _settle_buckets(self, passes: int) -> None:
+    def _fix_buckets(self, passes: int) -> None:
         """DDP lays out its buckets anew after the first backward passes, and the layout decides the order of the sums.
 
         With those spent on nothing, a resumed run's first step rounds as the uninterrupted run's did.
@@ -100,52 +74,79 @@ class Reducer:
         gradients = [parameter.grad for parameter in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        with torch.enable_grad():
-            for _ in range(passes):
-                self.backward(None, None, sync=True)
+        for _ in range(passes):
+            self.average(None)
         self._ddp.reducer._rebuild_buckets()
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def backward(
+    def average(
         self,
         loss: torch.Tensor | None,
-        inputs: list[torch.Tensor] | None,
-        sync: bool,
+        inputs: list[torch.Tensor] | None = None,
         cargo: Sequence[float] = (),
         **options: Any,
     ) -> None:
-        """`cargo` is averaged along with the gradients, as the anchor's."""
-        if loss is None:
-            loss = self._nothing()
-        if sync or self._finds_unused:
-            self._ddp.require_backward_grad_sync = sync
+        """Add the gradients of a loss that reaches every parameter, and average them and `cargo` over the ranks."""
+        with torch.enable_grad():
+            roots = [self._ddp(self._nothing() if loss is None else loss)]
+        loads: list[Any] = [None]
+        for carrier in self._carrier:
+            carrier.grad = None
+            roots.append(carrier)
+            loads.append(carrier.new_tensor([*cargo, *[0.0] * (CARGO - len(cargo))]))
+        torch.autograd.backward(roots, loads, inputs=inputs and [*inputs, *self._carrier], **options)
+
+    def average_some(self, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, **options: Any) -> list[bool]:
+        """The same for a loss that may leave parameters out, which get zeros. Returns which ones it reached.
+
+        DDP's own search is not used. It agrees on the result over the device, so the host waits at every step.
+        """
+        reached: list[bool] = []
+
+        def fill_in(_: torch.Tensor) -> None:
+            # Before the first real gradient, so that no bucket is held up.
+            reached.extend(map(torch._C._will_engine_execute_node, self._accumulators))  # type: ignore[attr-defined]
+            self._add_zeros([p for p, found in zip(self.parameters, reached, strict=True) if not found])
+
+        with torch.enable_grad():
             loss = self._ddp(loss)
-        assert loss is not None
-        inputs = inputs and [*inputs, *self._anchor]
-        if not (sync and self._anchor and not self._finds_unused):
-            return loss.backward(inputs=inputs, **options)
-        (anchor,) = self._anchor
-        anchor.grad = None
-        load = anchor.new_tensor([*cargo, *[0.0] * (CARGO - len(cargo))])
-        return torch.autograd.backward([loss, anchor], [None, load], inputs=inputs, **options)
+        if loss is not None:
+            # On a loss that needs no gradient, it is backward that explains the mistake.
+            with loss.register_hook(fill_in) if loss.requires_grad else ExitStack():
+                loss.backward(inputs=inputs, **options)
+        if not reached:
+            self._add_zeros(self.parameters)
+            return [False] * len(self.parameters)
+        return [found and p.requires_grad for p, found in zip(self.parameters, reached, strict=True)]
 
     def unload(self, count: int, ranks: int) -> list[float]:
         """The sums of the last cargo. Averaging has rounded them, so counts are made whole again."""
-        assert self._anchor[0].grad is not None
-        sums = [mean * ranks for mean in self._anchor[0].grad.tolist()[:count]]
+        assert self._carrier[0].grad is not None
+        sums = [mean * ranks for mean in self._carrier[0].grad.tolist()[:count]]
         return [round(each) if abs(each - round(each)) <= 1e-6 * each else each for each in sums]
 
+    def _add_zeros(self, parameters: list[torch.Tensor]) -> None:
+        if not parameters:
+            return
+        with _unfrozen(parameters), torch.enable_grad():
+            roots = [self._no_rows(p) if p in self._sparse else p for p in parameters]
+            torch.autograd.backward(roots, [torch.zeros_like(root) for root in roots])
+
     def _nothing(self) -> torch.Tensor:
-        """The loss of a rank that only joins in."""
-        dense = [p for p in self.parameters if not any(p is weight for weight in self._sparse)]
-        tensors: list[torch.Tensor] = [*(self._anchor if self._finds_unused else dense)]
-        nowhere = torch.zeros(0, dtype=torch.long, device=self.parameters[0].device)
-        loss = _zero_loss(tensors + [nn.functional.embedding(nowhere, w, sparse=True) for w in self._sparse])
+        """The loss of a rank that only joins in. It gives each parameter zeros, in order, whatever its values."""
+        loss = torch.stack([self._zero_from(p) for p in reversed(self.parameters)]).sum()
         for parameter in self._repeats:
             # As in the step, only a backward pass of its own gives a parameter a second gradient.
-            loss = checkpoint(lambda so_far, p=parameter: so_far + _zero_loss([p]), loss, use_reentrant=True)
+            loss = checkpoint(lambda so_far, p=parameter: so_far + self._zero_from(p), loss, use_reentrant=True)
         return loss
+
+    def _zero_from(self, parameter: torch.Tensor) -> torch.Tensor:
+        return (self._no_rows(parameter) if parameter in self._sparse else parameter.flatten()[:0]).sum().float()
+
+    @staticmethod
+    def _no_rows(table: torch.Tensor) -> torch.Tensor:
+        return nn.functional.embedding(table.new_zeros(0, dtype=torch.long), table, sparse=True)
 
     def finished(self) -> bool:
         try:
@@ -156,17 +157,36 @@ class Reducer:
 
     def close(self) -> None:
         self._ddp._remove_autograd_hooks()
-        for guard in self._guards:
-            guard.remove()
 
 
-def _refuse_late_use(parameter: torch.Tensor) -> None:
-    raise ConfigurationError(
-        f"static_graph=True, but the loss now uses a parameter of shape {tuple(parameter.shape)} that the first step "
-        "did not. Use find_unused_parameters=True instead."
-    )
+def _wrap(holder: nn.Module, **options: Any) -> DistributedDataParallel:
+    """The strategy syncs weights and buffers itself. What those options are called depends on torch's version."""
+    known = inspect.signature(DistributedDataParallel.__init__).parameters
+    options |= {"init_sync": False} if "init_sync" in known else {}
+    options["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = False
+    with ExitStack() as stack:
+        # Without init_sync, DDP copies the weights over themselves, which must not spoil a graph that is kept.
+        for parameter in () if "init_sync" in known else holder.parameters():
+            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
+        return DistributedDataParallel(holder, **options)
 
 
-def _zero_loss(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A loss that gives each tensor a gradient of zeros, in reverse order, whatever values it holds."""
-    return torch.stack([tensor.flatten()[:0].sum().float() for tensor in tensors]).sum()
+def _compress(ddp: DistributedDataParallel, compression: str) -> None:
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    compress = getattr(default_hooks, f"{compression}_compress_hook")
+    # DDP knows the bf16 hook by its name and refuses it on most backends, although they have the format.
+    ddp.register_comm_hook(None, lambda group, bucket: compress(group, bucket))
+
+
+@contextmanager
+def _unfrozen(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """DDP sees a parameter only while it takes gradients, and a manual step toggles some off."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad = True
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad = False

@@ -1,0 +1,86 @@
+"""The order in which a backward pass finishes the gradients. Buckets in that order can be sent while it runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from structlit.distributed import World
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What one backward pass did to a list of parameters."""
+
+    mine: list[int]
+    """How many gradients each got on this rank."""
+    counts: list[int]
+    """The most that each got on any rank."""
+    order: list[int]
+    """The indices of those that got any, the first to be finished first. It is the same on all ranks."""
+
+
+def trace_backward(backward: Callable[[], None], parameters: Sequence[torch.Tensor], world: World) -> Trace:
+    """Run a backward pass and watch it. Every rank must call it, one without a loss too."""
+    finished: list[int] = []
+    hooks = [
+        parameter.register_post_accumulate_grad_hook(lambda _, index=index: finished.append(index))
+        for index, parameter in enumerate(parameters)
+        if parameter.requires_grad
+    ]
+    try:
+        backward()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    mine, places = [0] * len(parameters), [0] * len(parameters)
+    for place, index in enumerate(finished):
+        mine[index], places[index] = mine[index] + 1, place
+    most = world.max([*mine, *places], "gradient order")
+    counts, latest = [int(count) for count in most[: len(mine)]], most[len(mine) :]
+    return Trace(mine, counts, sorted((index for index, count in enumerate(counts) if count), key=latest.__getitem__))
+
+
+@dataclass(frozen=True)
+class BucketOrder:
+    """Which of a list of parameters are averaged, and in what order.
+
+    The order decides how the sums are rounded. So it stands for as long as it can, and checkpoints hold it.
+    """
+
+    total: int = 0
+    """The length of that list."""
+    indices: tuple[int, ...] = ()
+
+    def serves(self, parameters: Sequence[torch.Tensor], keep_frozen: bool) -> bool:
+        """Whether it has all that are trainable now and, unless `keep_frozen`, no others."""
+        trainable = _trainable(parameters)
+        if self.total != len(parameters):
+            return False
+        return trainable.issubset(self.indices) and (keep_frozen or len(trainable) == len(self.indices))
+
+    def revised(self, parameters: Sequence[torch.Tensor], trace: Trace, keep_frozen: bool) -> "BucketOrder":
+        earlier = self.indices if self.total == len(parameters) else ()
+        members = _trainable(parameters).union(earlier if keep_frozen else ())
+        return BucketOrder(len(parameters), tuple(arrange(members, earlier, trace.order)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self.total, "indices": self.indices}
+
+
+def _trainable(parameters: Sequence[torch.Tensor]) -> set[int]:
+    return {index for index, parameter in enumerate(parameters) if parameter.requires_grad}
+
+
+def arrange(members: set[int], *orders: Sequence[int]) -> list[int]:
+    """`members` from the highest down, and then rearranged by each of `orders` in turn.
+
+    An order moves only the members that it names, among the places that those have. A parameter that no pass has
+    reached thus stays where its layer was registered, which is the best guess there is.
+    """
+    arranged = sorted(members, reverse=True)
+    for order in orders:
+        named, following = members.intersection(order), (index for index in order if index in members)
+        arranged = [next(following) if index in named else index for index in arranged]
+    return arranged

@@ -1,0 +1,212 @@
+"""All-reduces start while the backward pass still runs, as they do under torch's own DDP."""
+
+import itertools
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from structlit import TaskModule
+from structlit.strategies import DDPStrategy, ZeroStrategy, reducer
+from structlit.strategies.ordering import arrange
+from tests.strategies.jobs import Scenarios, Tower, assert_follows, fit, plain_loop
+from tests.support.killing import dying_at, killed_and_resumed
+from tests.support.processes import on_ranks
+from tests.support.tasks import assert_same, engine, loader, weights
+from tests.test_compiling import trace_only
+
+LAYERS, WIDTH = 8, 512
+ONE_LAYER_MB = WIDTH * WIDTH * 4 / 2**20
+scenario = Scenarios()
+
+
+class Chain(nn.Module):
+    def __init__(self, registered):
+        super().__init__()
+        self.layers = nn.ModuleDict({str(place): nn.Linear(WIDTH, WIDTH, bias=False) for place in registered})
+
+    def forward(self, x):
+        for place in range(LAYERS):
+            x = self.layers[str(place)](x).tanh()
+        return x.square().mean()
+
+
+class Automatic(TaskModule):
+    def __init__(self, registered=range(LAYERS)):
+        super().__init__()
+        self.chain = Chain(registered)
+
+    def training_step(self, batch, batch_idx):
+        return self.chain(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Yielding(Automatic):
+    def training_step(self, batch, batch_idx):
+        yield 0, self.chain(batch)
+
+
+class Manual(Automatic):
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.Linear(1, 1)
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.chain(batch))
+        self.optimizers().step()
+
+
+class Recorder(TorchDispatchMode):
+    """Notes, at each all-reduce, how many layers the backward pass has computed a gradient for."""
+
+    def start(self, *_):
+        self.computed, self.seen = 0, []
+        self.__enter__()
+
+    def stop(self):
+        self.__exit__(None, None, None)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.computed += function is torch.ops.aten.mm.default and result.shape == (WIDTH, WIDTH)
+        return result
+
+    def watch(self, ddp):
+        ddp.register_comm_hook(None, self.all_reduce)
+        return ddp
+
+    def all_reduce(self, state, bucket):
+        self.seen.append(self.computed)
+        return allreduce_hook(state, bucket)
+
+
+def layers_done(module, kind, **options):
+    """In the last of three steps."""
+    recorder = Recorder()
+    module.on_before_backward, module.on_after_backward = recorder.start, recorder.stop
+    with pytest.MonkeyPatch.context() as patch:
+        wrap = reducer._wrap
+        patch.setattr(reducer, "_wrap", lambda *args, **kwargs: recorder.watch(wrap(*args, **kwargs)))
+        trace_only(patch)
+        strategy = kind(bucket_cap_mb=ONE_LAYER_MB, **options.pop("strategy", {}))
+        engine(strategy=strategy, max_epochs=1, **options).fit(module, [torch.randn(4, WIDTH)] * 6)
+    return recorder.seen
+
+
+INPUT_LAYER_LAST = [*range(1, LAYERS), 0]
+CASES = {
+    "eager": (Automatic, DDPStrategy, {}),
+    "compiled": (Automatic, DDPStrategy, {"compile": True}),
+    "compiled zero": (Automatic, ZeroStrategy, {"compile": True}),
+    "compiled yielding": (Yielding, DDPStrategy, {"compile": True}),
+    "compiled manual": (Manual, DDPStrategy, {"compile": True}),
+    "manual with a spare layer": (Manual, DDPStrategy, {}),
+    "input layer last": (partial(Automatic, INPUT_LAYER_LAST), DDPStrategy, {}),
+    "shuffled": (partial(Automatic, [3, 7, 0, 5, 1, 6, 2, 4]), ZeroStrategy, {}),
+    "static": (partial(Automatic, INPUT_LAYER_LAST), DDPStrategy, {"strategy": {"static_graph": True}}),
+    "searching": (partial(Automatic, INPUT_LAYER_LAST), DDPStrategy, {"strategy": {"find_unused_parameters": True}}),
+}
+
+
+@scenario
+def ours():
+    return {name: layers_done(make(), kind, **options) for name, (make, kind, options) in CASES.items()}
+
+
+@scenario
+def torchs_own():
+    """It uses the process group that the Engine has left."""
+    chain = Chain(range(LAYERS))
+    recorder = Recorder()
+    ddp = recorder.watch(DistributedDataParallel(chain, bucket_cap_mb=ONE_LAYER_MB))
+    for _ in range(3):
+        loss = ddp(torch.randn(4, WIDTH))
+        recorder.start()
+        loss.backward()
+        recorder.stop()
+    return recorder.seen
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_bucket_leaves_as_soon_as_its_layer_is_done(case):
+    for expected, seen in zip(scenario.results(torchs_own, 2), scenario.results(ours, 2), strict=True):
+        assert seen[case] == expected == list(range(1, LAYERS + 1))
+
+
+class SlowStart(Tower):
+    """Has no loss in its first step."""
+
+    def training_step(self, batch, batch_idx):
+        return None if (self.current_epoch, batch_idx) == (0, 0) else self.loss(batch)
+
+
+@scenario
+def slow_start():
+    options = {}, {"static_graph": True}, {"find_unused_parameters": True}
+    return [fit(SlowStart(), DDPStrategy(**each)) for each in options]
+
+
+def test_a_first_step_without_a_loss_fixes_nothing():
+    expected = fit(SlowStart(), "single")
+    for all_weights in zip(*scenario.results(slow_start, 2), strict=True):
+        assert_follows(all_weights, expected)
+    assert not torch.equal(expected["offset"], plain_loop(Tower())["offset"])
+
+
+class Wandering(TaskModule):
+    """Runs its layers in another order at each step, and freezes one of them for good."""
+
+    def __init__(self, manual):
+        super().__init__()
+        self.automatic_optimization = not manual
+        self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(4))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.layers[2].requires_grad_(batch_idx < 2)
+
+    def training_step(self, batch, batch_idx):
+        x = batch[0]
+        for layer in list(itertools.permutations(self.layers))[batch_idx * 7 % 24]:
+            x = layer(x).tanh()
+        if self.automatic_optimization:
+            return x.square().mean()
+        self.optimizers().zero_grad()
+        self.manual_backward(x.square().mean())
+        self.optimizers().step()
+        return None
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_resumed_run_keeps_the_order_of_its_buckets(manual):
+    """From three ranks on, a value's place in its bucket decides in what order it is summed."""
+
+    def train(run_dir, kill_at):
+        module = Wandering(manual)
+        engine(max_epochs=1, run_dir=run_dir, callbacks=dying_at(kill_at)).fit(module, loader(96, 4), ckpt_path="auto")
+        return weights(module)
+
+    whole = on_ranks(3, partial(train, "whole", None))[0]
+    assert_same(killed_and_resumed(3, train, 2, 5)[0], whole)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_arranging_follows_the_order_and_leaves_the_unnamed_in_place(seed):
+    draw = random.Random(seed)
+    members, order = set(draw.sample(range(30), 12)), draw.sample(range(30), 15)
+    arranged, plain = arrange(members, order), sorted(members, reverse=True)
+    assert [index for index in arranged if index in order] == [index for index in order if index in members]
+    assert all(new == old for new, old in zip(arranged, plain, strict=True) if old not in order)
+    assert sorted(arranged) == sorted(members)
