@@ -176,16 +176,17 @@ def _fittings(part: nn.Module) -> set[tuple[str, int | None]]:
 
 
 def device_mesh(device: torch.device, size: int, shards: int) -> Any:
-    return _mesh(dist.group.WORLD, device.type, (size,) if shards == size else (size // shards, shards))
+    return _mesh(dist.group.WORLD, device.type, size, shards)
 
 
 @cache
-def _mesh(job: object, device_type: str, shape: tuple[int, ...]) -> Any:
-    from torch.distributed.device_mesh import init_device_mesh
+def _mesh(job: Any, device_type: str, size: int, shards: int) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
 
-    mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
-    for group in mesh.get_all_groups():
-        if group is not job:
-            # As for the job's own groups, the watchdog decides what a hang is.
-            dist.distributed_c10d._set_pg_timeout(timedelta(days=7), group)
-    return mesh
+    if shards == size:
+        return DeviceMesh.from_group(job, device_type, mesh_dim_names=("shard",))
+    ranks = torch.arange(size, device="cpu").view(-1, shards)
+    # Not init_device_mesh, which splits the job's group if that is bound to a device. Only some backends can.
+    # As for the job's own groups, the watchdog decides what a hang is.
+    groups = [dist.new_subgroups_by_enumeration(axis.tolist(), timedelta(days=7))[0] for axis in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
