@@ -96,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", help="a UTF-8 text file, as a path or URL")
     parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--save-every", type=int, default=250, help="steps between checkpoints")
     parser.add_argument("--processes", type=int, help="train on this many CPU processes")
     parser.add_argument("--gpus", type=int, help="train on this many GPUs")
     parser.add_argument("--run-dir", help="a path or fsspec URL (default: a new folder in runs/)")
@@ -113,7 +114,7 @@ def main() -> None:
         max_steps=args.steps,
         gradient_clip_val=1.0,
         check_val_every_n_epoch=None,
-        callbacks=ModelCheckpoint(every_n_train_steps=250),
+        callbacks=ModelCheckpoint(every_n_train_steps=args.save_every),
     )
     train, val = loaders(text, max(BATCH // engine.world_size, 1))
     result = engine.fit(CharGPT(len(set(text)), args.steps), train, val, ckpt_path="auto" if args.run_dir else None)

@@ -16,9 +16,9 @@ class _KillOnceSaved(KillAt):
         super().on_train_batch_end(trainer, *args)
 
 
-def dying_at(step):
+def dying_at(step, every=None):
     """Callbacks that SIGKILL rank 0 after `step`, once the step before it is saved, so the resume point is known."""
-    return [] if step is None else [ModelCheckpoint(every_n_train_steps=step - 1), _KillOnceSaved(step)]
+    return [] if step is None else [ModelCheckpoint(every_n_train_steps=every or step - 1), _KillOnceSaved(step)]
 
 
 def killed_and_resumed(ranks, train, *steps):
