@@ -3,29 +3,35 @@
 The steps themselves stay in Python, so `log`, `global_step` and hooks can neither break a graph nor cause a recompile.
 """
 
-from collections.abc import Iterable, Iterator
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from structlit.metrics.objects import is_collection, is_metric
 from structlit.tree import leaves
 
 _STATIC_SHAPES = 3
+_SMALLEST_PIECE_MB = 1
 
 
 @contextmanager
-def compiled(module: nn.Module, choice: bool | str) -> Iterator[None]:
-    """Compile the module's own `forward`, and each outermost submodule that has weights and a `forward`."""
+def compiled(module: nn.Module, choice: bool | str, bucket_mb: float | None) -> Iterator[None]:
+    """Compile the module's own `forward`, and each outermost submodule that has weights and a `forward`.
+
+    With `bucket_mb`, training graphs are cut into pieces that hold so many megabytes of weights.
+    """
     parts = []
     if choice:
         found = [module] * _has_forward(module) + list(_networks(module))
         parts = [part for part in found if part._compiled_call_impl is None]
     for part in parts:
         # Where Module.compile puts its result: copies and checkpoints of the module do not see it.
-        part._compiled_call_impl = _Compiled(part, None if choice is True else str(choice))
+        part._compiled_call_impl = _Compiled(part, None if choice is True else str(choice), bucket_mb)
     try:
         yield
     finally:
@@ -54,8 +60,8 @@ class _Compiled:
     so a run resumed in a later epoch would no longer equal the uninterrupted one.
     """
 
-    def __init__(self, module: nn.Module, mode: str | None) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, mode: str | None, bucket_mb: float | None) -> None:
+        self._module, self._cutter = module, None if bucket_mb is None else _Cutter(bucket_mb)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             return module._call_impl(*args, **kwargs)
@@ -75,9 +81,46 @@ class _Compiled:
         )
         if shape not in known:
             if len(known) == _STATIC_SHAPES:
+                # Never cut, because torch fails on many a dynamic graph that passes sizes from piece to piece.
                 return self._dynamic(*args, **kwargs)
             known.append(shape)
+        if self._cutter is not None and torch.is_grad_enabled():
+            return self._cutter.run(self._static, *args, **kwargs)
         return self._static(*args, **kwargs)
+
+
+class _Cutter:
+    """Has the compiler cut a graph at the size of a gradient bucket.
+
+    A graph gives all its gradients at once, so no all-reduce could start before the backward pass has ended. The
+    compiler cuts it only while a DDP module's forward pass is running, and this stands in for that module.
+    """
+
+    def __init__(self, bucket_mb: float) -> None:
+        self._bytes = int(max(bucket_mb, _SMALLEST_PIECE_MB) * 2**20)
+        self._paused_collector = False
+
+    @property
+    def bucket_bytes_cap(self) -> int:
+        """The compiler reads this when it is about to compile, so here the garbage collector is paused.
+
+        torch clears a flag in the finalizer of an object that it makes for each piece. Collected while a later piece
+        is being compiled, that object makes torch run real kernels on fake tensors, and the compilation fails.
+        """
+        self._paused_collector |= gc.isenabled()
+        gc.disable()
+        return self._bytes
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        ddp: Any = DistributedDataParallel
+        outer, ddp._active_ddp_module = ddp._active_ddp_module, self
+        try:
+            return function(*args, **kwargs)
+        finally:
+            ddp._active_ddp_module = outer
+            if self._paused_collector:
+                self._paused_collector = False
+                gc.enable()
 
 
 _CODES: dict[type, Any] = {}

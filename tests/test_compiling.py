@@ -40,10 +40,16 @@ def train(run_dir, steps, batch_size=8, through_forward=True, **options):
     return module
 
 
-def trace_only(patch):
+def trace_only(patch, on_graph=lambda: None):
     """The whole front end of the compiler, without the minutes of generating C++. Returns the list of graphs."""
     graphs, real = [], torch.compile
-    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph, bw_compiler=lambda g, _: g)
+
+    def keep(graph, _):
+        graphs.append(graph)
+        on_graph()
+        return graph
+
+    backend = aot_autograd(fw_compiler=keep, bw_compiler=lambda g, _: g)
     patch.setattr(torch, "compile", lambda function, mode, dynamic: real(function, backend=backend, dynamic=dynamic))
     torch.compiler.reset()
     counters.clear()

@@ -66,7 +66,7 @@ def session(run: Run, ckpt_path: CkptPath) -> Iterator[Start]:
             if (batchnorm := SyncedBatchNorm(run.world, run.module, run.settings.sync_batchnorm)).layers:
                 run.batchnorm = batchnorm
                 stack.enter_context(batchnorm.applied())
-        stack.enter_context(compiled(run.module, run.settings.compile))
+        stack.enter_context(compiled(run.module, run.settings.compile, run.strategy._bucket_mb()))
         run.prepare_batch = batch_preparation(run)
         yield start
 

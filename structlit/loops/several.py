@@ -153,7 +153,7 @@ def _losses(run: Run, batch: Any, index: int, samples: int) -> Generator[tuple[s
             with run.numerics.context():
                 autocast = torch.is_autocast_enabled(device)
                 try:
-                    item = run.strategy._run_step(next, step)
+                    item = next(step)
                 except StopIteration as end:
                     returned = end.value
                     break

@@ -123,6 +123,10 @@ class Strategy:
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
         """Called once the optimizers exist."""
 
+    def _bucket_mb(self) -> float | None:
+        """If gradients are sent while the backward pass runs: how many megabytes at a time."""
+        return None
+
     def _state_dict(self) -> dict[str, Any]:
         """What an exact resume needs. It is the same on all ranks, and another strategy may be given it."""
         return {}

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -62,9 +60,6 @@ class DDPStrategy(Strategy):
         self._cargo: list[float] = []
         self._averaged: dict[Optimizer | None, _Averaged] = {}
         self._orders: dict[str, BucketOrder] = {}
-        # The compiler refuses to cut pieces of less than a megabyte.
-        megabytes = max(self.bucket_cap_mb or _TORCHS_BUCKET_MB, 1)
-        self._buckets: Any = SimpleNamespace(bucket_bytes_cap=int(megabytes * 2**20))
 
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
         self._optimizers = optimizers
@@ -83,16 +78,8 @@ class DDPStrategy(Strategy):
             if list(map(id, averaged.candidates)) != list(map(id, self._candidates(key))):
                 self._averaged.pop(key).close()
 
-    def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        if self._world.size == 1 or not torch.is_grad_enabled():
-            return step(*args)
-        # A compiled graph gives all its gradients at once. So the compiler cuts it at the size of a bucket, but
-        # only while this says that a DDP forward is running.
-        outer, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, self._buckets
-        try:
-            return step(*args)
-        finally:
-            DistributedDataParallel._active_ddp_module = outer
+    def _bucket_mb(self) -> float | None:
+        return None if self._world.size == 1 else self.bucket_cap_mb or _TORCHS_BUCKET_MB
 
     def _candidates(self, optimizer: Optimizer | None) -> list[torch.Tensor]:
         """The parameters that a reducer answers for, frozen ones too, in the order of the module's."""

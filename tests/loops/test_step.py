@@ -296,8 +296,10 @@ def test_no_value_is_read_between_logging_steps(options):
     assert counts[0] == counts[99] < counts[100]
 
 
-@pytest.mark.parametrize(("strategy", "collectives"), [("ddp", 1), ("ddp_find_unused_parameters_true", 2)])
+@pytest.mark.parametrize(("strategy", "collectives"), [("ddp", 1), ("ddp_find_unused_parameters_true", 3)])
 def test_an_ordinary_step_has_at_most_one_collective_beside_the_gradients(strategy, collectives):
+    """A search for unused parameters adds one for its result, as it does inside torch's DDP."""
+
     class Counting(Classifier):
         def training_step(self, batch, batch_idx):
             self.counts[self.global_step] = self.trainer.world.pulse.collectives

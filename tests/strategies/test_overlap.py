@@ -1,5 +1,6 @@
 """All-reduces start while the backward pass still runs, as they do under torch's own DDP."""
 
+import gc
 import itertools
 import random
 from functools import partial
@@ -141,6 +142,39 @@ def torchs_own():
 def test_each_bucket_leaves_as_soon_as_its_layer_is_done(case):
     for expected, seen in zip(scenario.results(torchs_own, 2), scenario.results(ours, 2), strict=True):
         assert seen[case] == expected == list(range(1, LAYERS + 1))
+
+
+class Reshaping(nn.Module):
+    """Passes sizes from layer to layer."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        samples, length, width = x.shape
+        for layer in self.layers:
+            x = layer(x.reshape(samples * length, width)).view(samples, length, width)
+        return x.square().sum() / (samples * length * width)
+
+
+@scenario
+def ever_new_shapes():
+    batches, modules = [torch.randn(2 + size, 3 + size, WIDTH) for size in range(12)], [Automatic(), Automatic()]
+    collecting = []
+    with pytest.MonkeyPatch.context() as patch:
+        trace_only(patch, lambda: collecting.append(gc.isenabled()))
+        for module, compile in zip(modules, (True, False), strict=True):
+            module.chain = Reshaping()
+            engine(strategy=DDPStrategy(bucket_cap_mb=ONE_LAYER_MB), compile=compile).fit(module, batches)
+    return [weights(module) for module in modules], collecting, gc.isenabled()
+
+
+def test_graphs_of_fixed_shape_are_cut_with_the_collector_paused_and_the_dynamic_one_is_left_whole():
+    for (compiled, eager), collecting, collects_afterwards in scenario.results(ever_new_shapes, 2):
+        assert_same(compiled, eager, 1e-6)
+        assert collecting == [False] * 3 * 3 + [True] and collects_afterwards
 
 
 class SlowStart(Tower):
