@@ -30,14 +30,14 @@ DUPLICATE = (
     ("text", "kind", "final"),
     [
         (DUPLICATE, "error", True),
-        ("NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 'out of memory'", "error", False),
-        ("NCCL error: unhandled system error\nError while creating shared memory segment /dev/shm/nccl", "error", False),
-        ("NCCL error: remote process exited or there was a network error\nncclRemoteError: A call failed", "echo", False),
+        ("NCCL error: unhandled cuda error\nLast error:\nCuda failure 'out of memory'", "error", False),
+        ("NCCL error: unhandled system error\nError while creating shared memory segment", "error", False),
+        ("NCCL error: remote process exited or there was a network error\nncclRemoteError", "echo", False),
         ("NCCL error: internal error\nLast error:\nNet : Connection closed by remote peer node-1", "echo", False),
         ("NCCL communicator was aborted on rank 0.", "echo", False),
         ("The data server said: Connection reset by peer", "error", False),
     ],
-)  # fmt: skip
+)
 def test_only_a_lost_peer_is_taken_for_another_ranks_death(text, kind, final):
     fault = Fault.of(dist.DistBackendError(text), rank=0, step=0)
     assert (fault.kind, fault.final) == (kind, final)

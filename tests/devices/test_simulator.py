@@ -60,6 +60,17 @@ def test_a_copy_to_the_host_has_landed_only_after_its_event():
 
 
 @simulated
+def test_a_result_is_the_same_whether_the_device_is_busy_or_idle():
+    def gradient():
+        x = torch.tensor(0.7).to("simu", non_blocking=True).requires_grad_()
+        return torch.autograd.grad(x / 3 * 0.1, x)[0], x.detach() / 3
+
+    idle = gradient()
+    torch.simu.stall(0.5)
+    torch.testing.assert_close(gradient(), idle, rtol=0, atol=0)
+
+
+@simulated
 def test_a_device_runs_out_of_memory_and_recovers():
     torch.simu.set_capacity(2**20)
     held = torch.empty(700_000, dtype=torch.uint8, device="simu")

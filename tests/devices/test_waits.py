@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader
 from structlit import DataModule, callbacks
 from structlit.data import MultiDataModule
 from structlit.metrics.meter import Meter, Options
+from structlit.run.traces import Traces
 from structlit.strategies import DDPStrategy
 from tests.devices.test_batches import CONTAINERS
 from tests.devices.test_promises import STRATEGIES, TOLERANCES
 from tests.simulator import simulated, with_simulator
 from tests.support.processes import on_ranks
 from tests.support.sources import Stream
-from tests.support.tasks import Classifier, engine, loader, points
+from tests.support.tasks import Classifier, assert_same, engine, loader, points
 
 LOGGING, STEPS = 10, 21
 
@@ -186,3 +187,21 @@ def test_a_meter_waits_once_for_each_format_however_many_batches_it_holds():
     meter.read()
     assert torch.simu.waits.total() == 2
     assert meter.epoch.value("mean") == pytest.approx(float((values * weights).sum() / weights.sum()))
+
+
+@simulated
+def test_buffers_are_noted_in_lists_of_one_device_and_type():
+    """Only such a list is copied by one kernel. BatchNorm alone has buffers of two types."""
+    module = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)).to("simu")
+    module.register_buffer("on_host", torch.zeros(2))
+    traces, lists, copy = Traces(module), [], torch._foreach_copy_
+    traces.note()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "_foreach_copy_", lambda to, source: lists.append(source) or copy(to, source))
+        module(torch.randn(4, 3, device="simu"))
+        traces.note()
+    assert [len({(each.device, each.dtype) for each in one}) for one in lists] == [1, 1, 1]
+    noted = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    module(torch.randn(4, 3, device="simu"))
+    assert traces.undo()
+    assert_same(dict(module.named_buffers()), noted)

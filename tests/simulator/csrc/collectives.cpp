@@ -100,7 +100,8 @@ class Collectives : public c10d::Backend {
   }
 
   Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return issue(tensors, [tensor = dense(tensors.at(0)), op = options.reduceOp](Link& link) { link.reduce(tensor, op); });
+    auto tensor = dense(tensors.at(0));
+    return issue(tensors, [tensor, op = options.reduceOp](Link& link) { link.reduce(tensor, op); });
   }
 
   Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -125,7 +126,8 @@ class Collectives : public c10d::Backend {
     });
   }
 
-  Work allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  Work allgather_into_tensor_coalesced(
+      Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
     for (size_t place = 0; place < inputs.size(); place++) {
       _allgather_base(outputs[place], inputs[place], options);
     }

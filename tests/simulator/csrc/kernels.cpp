@@ -157,7 +157,9 @@ class Call {
 
   // The host must go on while the arguments are not ready. So a run on zeros shows the shapes of the results.
   std::optional<Stack> defer() const {
-    auto zeros = host_arguments([](const Tensor& tensor) { return at::zeros_like(on_host(tensor)); }, false);
+    // A Python number stays what it is, since as a tensor it would widen the result's type.
+    auto blank = [](const Tensor& t) { return t.is_cpu() ? snapshot(t) : at::zeros_like(on_host(t)); };
+    auto zeros = host_arguments(blank, /*draws=*/false);
     Stack shapes;
     try {
       shapes = run_on_cpu(op_, zeros);
