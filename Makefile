@@ -4,11 +4,12 @@ VENV ?= .venv
 PINS ?= requirements/pins.txt
 MARKS ?= not slow
 BIN := $(VENV)/bin
+AT_HAND := $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
 # Compiling every installed file takes minutes, so Python compiles and keeps those that are imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint $(PINS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest lint benchmark gpu wheel
+.PHONY: demo test test-all test-oldest test-newest lint benchmark gpu wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -22,6 +23,9 @@ test-all:
 test-oldest:
 	$(MAKE) test-all PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest PINS=requirements/oldest.txt
 
+test-newest:
+	$(MAKE) test-all VENV=.venv-newest PINS=requirements/newest.txt
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,9 +34,11 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python -m benchmarks gpu
+# It installs nothing, so it needs no network.
+gpu:
+	$(AT_HAND) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no CUDA device.')"
+	$(AT_HAND) -m pytest tests/test_cuda.py
+	$(AT_HAND) -m benchmarks.gpu
 
 wheel: $(VENV)/.dev
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .

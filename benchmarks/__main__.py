@@ -28,8 +28,7 @@ TABLES = {
     "start-up": ranks.start_up,
     "import": footprint.imports,
     "long-run": footprint.long_run,
-    "gpu": speed.gpu,
-    **{name: partial(own_process, name) for name in ("char_gpt", "checkpoints", "memory", "prediction_memory")},
+    **{name: partial(own_process, name) for name in ("char_gpt", "checkpoints", "memory", "prediction_memory", "gpu")},
 }
 
 if __name__ == "__main__":

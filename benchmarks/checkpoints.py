@@ -56,8 +56,8 @@ class Theirs(Work, lightning.LightningModule):
     pass
 
 
-def plain(megabytes: int, url: str, options: dict) -> float:
-    state, times = Ours(megabytes).state_dict(), []
+def plain(megabytes: int, url: str, options: dict, device: str = "cpu") -> float:
+    state, times = Ours(megabytes).to(device).state_dict(), []
     for index in range(SAVES):
         began = time.perf_counter()
         with fsspec.open(f"{url}/{index}.pt", "wb", **options) if options else open(f"{url}/{index}.pt", "wb") as file:
@@ -66,14 +66,13 @@ def plain(megabytes: int, url: str, options: dict) -> float:
     return statistics.median(times)
 
 
-def ours(megabytes: int, url: str, options: dict) -> tuple[float, float, float]:
+def ours(megabytes: int, url: str, options: dict, device: str = "cpu") -> tuple[float, float, float]:
     """The first stall, which allocates the buffers; a later one; and the longest hiccup while the thread writes."""
     module, period = Ours(megabytes), Ours.period
     steps = period * (SAVES + 1) + 1
     policy = structlit.ModelCheckpoint(every_n_train_steps=period, keep_last=1)
-    engine = structlit.Engine(
-        gpus=0, run_dir=url, storage_options=options, callbacks=policy, enable_progress_bar=False, max_steps=steps
-    )
+    place = {"gpus": int(device != "cpu"), "run_dir": url, "storage_options": options}
+    engine = structlit.Engine(callbacks=policy, enable_progress_bar=False, max_steps=steps, **place)
     engine.fit(module, [torch.ones(1)] * steps)
     pauses = module.pauses()
     first, *later = pauses[period - 1 :: period]

@@ -26,7 +26,7 @@ def in_turns(
     def clock() -> float:
         if device == "cpu":
             return time.process_time()
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
         return time.perf_counter()
 
     def hand_over(name: str) -> None:

@@ -30,13 +30,14 @@ def compare(
     turns: int,
     contenders: dict[str, Callable[..., float]] = ALL,
     baseline: str = "plain loop",
+    tolerance: float = 0.05,
 ) -> None:
     work = make(steps_per_turn * (turns + WARM_UP) + 1)
     bound = {name: partial(loop, work) for name, loop in contenders.items()}
     times, losses = in_turns(bound, steps_per_turn, WARM_UP, work.device)
     print_table(title, times, baseline, losses)
     # Kernels that round differently, and other shuffles, drift apart over thousands of steps.
-    check_same_loss(losses, 0.05)
+    check_same_loss(losses, tolerance)
 
 
 def compiled(mode: bool | str) -> dict[str, Callable[..., float]]:
@@ -68,16 +69,6 @@ def gpt_closely() -> None:
 
 def gpt_compiled() -> None:
     compare("The GPT step with compile=True", works.gpt_work, 2, 60, compiled(True), "compiled, tuned loop")
-
-
-def gpu() -> None:
-    if not torch.cuda.is_available():
-        print("\n### GPU\n\nSkipped: there is no CUDA device.")
-        return
-    gpt_work = partial(works.gpt_work, device="cuda", bf16=True)
-    compare("Small MLP step on a GPU", partial(works.mlp_work, device="cuda"), 50, 40, baseline="Lightning")
-    compare("The GPT step in bf16 on a GPU", gpt_work, 50, 10, baseline="tuned loop")
-    compare("The same with compile=True", gpt_work, 50, 10, compiled(True), "compiled, tuned loop")
 
 
 def three_values(net: Any, batch: Any) -> dict[str, torch.Tensor]:

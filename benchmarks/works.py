@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,20 +84,20 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """0.8M parameters: 4 layers, 4 heads, width 128, 65 tokens and a block of 64."""
+    """Over 65 tokens. By default it has 0.8M parameters."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int = 4, width: int = 128, heads: int = 4, block: int = 64) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(0.02 * torch.randn(65, 128))
-        self.positions = nn.Parameter(0.02 * torch.randn(64, 128))
-        self.blocks = nn.Sequential(*(Block(128, 4) for _ in range(4)), nn.LayerNorm(128, bias=False))
+        self.tokens = nn.Parameter(0.02 * torch.randn(65, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(block, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width, bias=False))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.blocks(F.embedding(tokens, self.tokens) + self.positions) @ self.tokens.T
 
 
-def gpt_work(steps: int, device: str = "cpu", bf16: bool = False) -> Work:
+def gpt_work(steps: int, device: str = "cpu", bf16: bool = False, block: int = 64, **shape: int) -> Work:
     # Each token is the one before plus 0 to 3, which leaves something to learn.
-    text = torch.randint(4, (steps, 12, 65), generator=torch.Generator().manual_seed(0)).cumsum(-1) % 65
+    text = torch.randint(4, (steps, 12, block + 1), generator=torch.Generator().manual_seed(0)).cumsum(-1) % 65
     batches = [(rows[:, :-1].contiguous(), rows[:, 1:].contiguous()) for rows in text]
-    return Work(GPT, lambda: batches, batches[0], device, bf16)
+    return Work(partial(GPT, block=block, **shape), lambda: batches, batches[0], device, bf16)
