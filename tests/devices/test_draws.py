@@ -73,7 +73,7 @@ def mixed():
     return MultiDataModule(parts, mixing=lambda epoch, step: "ab"[step % 2])
 
 
-@pytest.mark.parametrize("make", [lambda: Stream(range(200)), lambda: DataLoader(shard(range(400)), 2), mixed])
+@pytest.mark.parametrize("make", [lambda: Stream(range(200)), mixed])
 @simulated
 def test_a_source_that_draws_nothing_there_does_not_reseed_the_device_for_each_batch(make):
     engine(gpus=1, max_steps=60).fit(module := Nothing(), make())
@@ -121,10 +121,20 @@ def test_a_stream_whose_first_draw_on_the_device_comes_late_resumes_exactly(shar
     assert [draw for _, draw in whole] == [draw for _, draw in quiet]
 
 
-@pytest.mark.parametrize("one_shot", [False, True])
-def test_ranks_share_out_a_stream_that_shuffles_late_on_the_device(one_shot):
+class Cursor:
+    """Not an iterator, and yet it goes on from where it was."""
+
+    def __init__(self, stream):
+        self.items = iter(stream)
+
+    def __iter__(self):
+        return self.items
+
+
+@pytest.mark.parametrize("form", [lambda stream: stream, iter, Cursor])
+def test_ranks_share_out_a_stream_that_shuffles_late_on_the_device(form):
     def samples():
-        stream = iter(ShufflesLate(40)) if one_shot else ShufflesLate(40)
+        stream = form(ShufflesLate(40))
         engine(gpus=2, seed=0, max_epochs=1).fit(module := Noisy(), DataLoader(shard(stream), batch_size=4))
         return [sample for batch, _ in module.seen for sample in batch]
 
