@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from structlit import rng
+from structlit.errors import warn
 from structlit.metrics.objects import is_collection, is_metric
 from structlit.tree import leaves
 
@@ -79,14 +81,38 @@ class _Compiled:
             [getattr(leaf, "shape", None) for leaf in leaves((args, kwargs))],
             self._shapes[self._module.training],
         )
-        if shape not in known:
+        if is_new := shape not in known:
             if len(known) == _STATIC_SHAPES:
                 # Never cut, because torch fails on many a dynamic graph that passes sizes from piece to piece.
                 return self._dynamic(*args, **kwargs)
             known.append(shape)
-        if self._cutter is not None and torch.is_grad_enabled():
+        if self._cutter is None or not torch.is_grad_enabled():
+            return self._static(*args, **kwargs)
+        if not is_new:
             return self._cutter.run(self._static, *args, **kwargs)
-        return self._static(*args, **kwargs)
+        return self._try_cutting(self._cutter, args, kwargs)
+
+    def _try_cutting(self, cutter: "_Cutter", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch cannot cut every graph: not one with a view and its base on either side of a cut, for example."""
+        from torch._dynamo.exc import BackendCompilerFailed
+
+        # With a graph break, a part of the forward pass has run by the time that the compiler fails.
+        device = next(self._module.parameters(), torch.empty(0)).device
+        generators, buffers = rng.get_state(device), [(each, each.clone()) for each in self._module.buffers()]
+        try:
+            return cutter.run(self._static, *args, **kwargs)
+        except BackendCompilerFailed as error:
+            reason = str(error.inner_exception).partition("\n")[0]
+        rng.set_state(generators, device)
+        with torch.no_grad():
+            for buffer, before in buffers:
+                buffer.copy_(before)
+        self._cutter, result = None, self._static(*args, **kwargs)
+        warn(
+            f"torch could not cut the compiled {type(self._module).__name__} into pieces ({reason}). It is compiled "
+            "whole, so its gradients are averaged only once its backward pass has ended."
+        )
+        return result
 
 
 class _Cutter:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from structlit.distributed import World
 
@@ -24,11 +25,10 @@ class Trace:
 def trace_backward(backward: Callable[[], None], parameters: Sequence[torch.Tensor], world: World) -> Trace:
     """Run a backward pass and watch it. Every rank must call it, one without a loss too."""
     finished: list[int] = []
-    hooks = [
-        parameter.register_post_accumulate_grad_hook(lambda _, index=index: finished.append(index))
-        for index, parameter in enumerate(parameters)
-        if parameter.requires_grad
-    ]
+    # On the nodes, as DDP's own hooks are: those run even where the gradient that arrives is None.
+    with torch.enable_grad():
+        nodes = {index: get_gradient_edge(p).node for index, p in enumerate(parameters) if p.requires_grad}
+    hooks = [node.register_hook(lambda *_, index=index: finished.append(index)) for index, node in nodes.items()]
     try:
         backward()
     finally:

@@ -3,12 +3,16 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
+
+from structlit.errors import ConfigurationError
 
 CARGO = 16
 """How many numbers can travel with the gradients."""
@@ -65,6 +69,9 @@ class Reducer:
                 _compress(self._ddp, compression)
             self._accumulators = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
             self._fix_buckets(passes=1 if uses is None else 2)
+        self._left_out: set[int] = set()
+        self._arrived: set[int] = set()
+        self._watches: list[RemovableHandle] = []
 
     def _fix_buckets(self, passes: int) -> None:
         """DDP lays out its buckets anew after the first backward passes, and the layout decides the order of the sums.
@@ -98,27 +105,46 @@ class Reducer:
         torch.autograd.backward(roots, loads, inputs=inputs and [*inputs, *self._carrier], **options)
 
     def average_some(self, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, **options: Any) -> list[bool]:
-        """The same for a loss that may leave parameters out, which get zeros. Returns which ones it reached.
+        """The same for a loss that may leave parameters out, which get zeros. Returns which ones it gave a gradient.
 
         DDP's own search is not used. It agrees on the result over the device, so the host waits at every step.
         """
-        reached: list[bool] = []
+        if not self._watches:
+            nodes = enumerate(self._accumulators)
+            self._watches = [node.register_prehook(partial(self._note_arrival, index)) for index, node in nodes]
+        filled = False
 
         def fill_in(_: torch.Tensor) -> None:
             # Before the first real gradient, so that no bucket is held up.
-            reached.extend(map(torch._C._will_engine_execute_node, self._accumulators))  # type: ignore[attr-defined]
-            self._add_zeros([p for p, found in zip(self.parameters, reached, strict=True) if not found])
+            nonlocal filled
+            reaches = torch._C._will_engine_execute_node
+            left_out = [index for index, node in enumerate(self._accumulators) if not reaches(node)]
+            self._add_zeros([self.parameters[index] for index in left_out])
+            filled, self._arrived, self._left_out = True, set(), set(left_out)
 
         with torch.enable_grad():
             loss = self._ddp(loss)
         if loss is not None:
             # On a loss that needs no gradient, it is backward that explains the mistake.
             with loss.register_hook(fill_in) if loss.requires_grad else ExitStack():
-                loss.backward(inputs=inputs, **options)
-        if not reached:
+                try:
+                    loss.backward(inputs=inputs, **options)
+                finally:
+                    self._left_out = set()
+        if not filled:
             self._add_zeros(self.parameters)
-            return [False] * len(self.parameters)
-        return [found and p.requires_grad for p, found in zip(self.parameters, reached, strict=True)]
+        return [filled and index in self._arrived and p.requires_grad for index, p in enumerate(self.parameters)]
+
+    def _note_arrival(self, index: int, gradients: Sequence[torch.Tensor | None]) -> None:
+        if index in self._left_out:
+            raise ConfigurationError(
+                "A parameter got its gradient from a backward pass inside the backward pass, which the search for "
+                "unused parameters cannot see. Use activation checkpointing with use_reentrant=False, or "
+                "strategy=DDPStrategy(find_unused_parameters=False)."
+            )
+        # A parameter can be in the graph and get none, as under no_grad in a compiled network.
+        if gradients[0] is not None:
+            self._arrived.add(index)
 
     def unload(self, count: int, ranks: int) -> list[float]:
         """The sums of the last cargo. Averaging has rounded them, so counts are made whole again."""
@@ -156,6 +182,8 @@ class Reducer:
         return True
 
     def close(self) -> None:
+        for watch in self._watches:
+            watch.remove()
         self._ddp._remove_autograd_hooks()
 
 

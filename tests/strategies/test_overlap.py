@@ -11,8 +11,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from structlit import TaskModule
+from structlit.errors import ConfigurationError, RankError, StructlitWarning
 from structlit.strategies import DDPStrategy, ZeroStrategy, reducer
 from structlit.strategies.ordering import arrange
 from tests.strategies.jobs import Scenarios, Tower, assert_follows, fit, plain_loop
@@ -175,6 +177,92 @@ def test_graphs_of_fixed_shape_are_cut_with_the_collector_paused_and_the_dynamic
     for (compiled, eager), collecting, collects_afterwards in scenario.results(ever_new_shapes, 2):
         assert_same(compiled, eager, 1e-6)
         assert collecting == [False] * 3 * 3 + [True] and collects_afterwards
+
+
+class Aliasing(Reshaping):
+    """Changes a tensor after a cut, of which it took a view before. A graph break comes first."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        x = self.norm(x) + torch.rand(WIDTH)
+        torch._dynamo.graph_break()
+        base = x.detach().clone()
+        view = base[:, :9]
+        for layer in self.layers:
+            x = layer(x)
+        base.add_(x)
+        return (view / 10).square().mean()
+
+
+@scenario
+def uncuttable():
+    batches, results = [torch.randn(4, WIDTH) for _ in range(6)], []
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(StructlitWarning, match="compiled whole"):
+        trace_only(patch)
+        for compile in (True, False):
+            module = Automatic()
+            module.chain = Aliasing()
+            module.chain.norm.requires_grad_(False)
+            engine(strategy=DDPStrategy(bucket_cap_mb=ONE_LAYER_MB), compile=compile, seed=0).fit(module, batches)
+            results.append(weights(module))
+    return results
+
+
+def test_a_graph_that_torch_cannot_cut_is_compiled_whole_and_the_attempt_leaves_no_trace():
+    for compiled, eager in scenario.results(uncuttable, 2):
+        assert_same(compiled, eager, 1e-6)
+
+
+class GivesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class Detour(TaskModule):
+    def __init__(self, reentrant=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.reentrant = nn.Linear(6, 3), reentrant
+        self.scale = nn.Parameter(torch.ones(3), requires_grad=not reentrant)
+
+    def training_step(self, batch, batch_idx):
+        if self.reentrant:
+            return checkpoint(self.layer, batch[0].clone().requires_grad_(), use_reentrant=True).square().mean()
+        return GivesNone.apply(self.layer(batch[0]), self.scale).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, weight_decay=0.5)
+
+
+@scenario
+def detours():
+    searching, trained = DDPStrategy(find_unused_parameters=True), []
+    for strategy in (searching, DDPStrategy()):
+        engine(strategy=strategy).fit(module := Detour(), loader(32, 4))
+        trained.append(weights(module))
+    return trained
+
+
+def test_a_parameter_that_is_in_the_graph_but_gets_no_gradient_is_neither_decayed_nor_refused():
+    engine().fit(alone := Detour(), loader(32, 8))
+    for searched, plain in scenario.results(detours, 2):
+        assert_same(searched, weights(alone), 1e-6)
+        # Without the search it gets zeros, as under torch's own DDP.
+        assert_same(plain["scale"], torch.full((3,), (1 - 0.01 * 0.5) ** alone.global_step), 1e-6)
+
+
+def test_a_gradient_that_the_search_cannot_foresee_is_an_error_and_is_not_dropped():
+    job = partial(engine(strategy=DDPStrategy(find_unused_parameters=True)).fit, Detour(reentrant=True), loader(32, 4))
+    with pytest.raises((ConfigurationError, RankError), match="use_reentrant=False"):
+        on_ranks(2, job)
 
 
 class SlowStart(Tower):
