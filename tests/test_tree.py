@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from structlit import TaskModule
-from structlit.data.transfer import to_device
+from structlit.devices import device_for
 from structlit.tree import fingerprint, leaves, map_tensors, sample_count
 from tests.support.tasks import engine
 
@@ -64,12 +64,12 @@ def nested(generator, depth, leaf):
 def test_any_nesting_keeps_its_types_and_leaves_the_original_alone(seed):
     batch, twin = (nested(random.Random(seed), 3, torch.ones(2)) for _ in range(2))
     expected = nested(random.Random(seed), 3, torch.ones(2, device=META))
-    assert repr(to_device(batch, META)) == repr(expected)
+    assert repr(device_for(META).send(batch)) == repr(expected)
     assert repr(batch) == repr(twin)
 
 
 def test_reported_namedtuple_and_dataclass_mapping():
-    moved = to_device(Pair(torch.ones(1), torch.ones(1)), META)
+    moved = device_for(META).send(Pair(torch.ones(1), torch.ones(1)))
     assert type(moved) is Pair and moved.a.is_meta and moved.b.is_meta
     doubled = map_tensors(Both(None, torch.ones(2)), lambda tensor: tensor * 2)
     assert type(doubled) is Both and doubled.first is None and doubled.second.tolist() == [2, 2]
@@ -85,7 +85,7 @@ def test_reported_batch_types_reach_the_step():
         ("Pair", [torch.float64] * 2),
         ("Both", [None, torch.float64]),
     ]
-    assert to_device(batches[1], META).second.is_meta and to_device(batches[1], META).first is None
+    assert device_for(META).send(batches[1]).second.is_meta and device_for(META).send(batches[1]).first is None
 
 
 def test_packed_sequences_deques_and_objects_with_a_to_method():
@@ -93,7 +93,7 @@ def test_packed_sequences_deques_and_objects_with_a_to_method():
         def to(self, device):
             return ("moved", device)
 
-    packed, queue, graph = to_device([pack_sequence([torch.ones(2)]), deque([torch.ones(1)], 5), Graph()], META)
+    packed, queue, graph = device_for(META).send([pack_sequence([torch.ones(2)]), deque([torch.ones(1)], 5), Graph()])
     assert packed.data.is_meta and packed.batch_sizes.is_cpu
     assert queue.maxlen == 5 and queue[0].is_meta
     assert graph == ("moved", META)

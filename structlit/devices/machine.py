@@ -13,13 +13,23 @@ _SPECIAL: dict[str, type[Device]] = {"cuda": Cuda, "mps": Mps}
 
 
 def accelerator_count() -> int:
-    return torch.accelerator.device_count()
+    return _present()[1]
 
 
 def accelerator_type() -> str | None:
-    """Such as "cuda" or "xpu". torch itself names the kind that it was built for, whether or not one is present."""
-    kind = torch.accelerator.current_accelerator() if accelerator_count() else None
-    return None if kind is None else kind.type
+    """Such as "cuda" or "xpu", or None if the machine has no such device."""
+    return _present()[0]
+
+
+def _present() -> tuple[str | None, int]:
+    if torch.__version__ < "2.7":
+        # There, torch.accelerator starts the driver to answer.
+        counts = ((kind, torch.get_device_module(kind).device_count()) for kind in ("cuda", "xpu", "mps"))
+        return next((found for found in counts if found[1]), (None, 0))
+    # torch names the kind that it was built for, whether or not one is present.
+    count = torch.accelerator.device_count()
+    kind = torch.accelerator.current_accelerator() if count else None
+    return None if kind is None else kind.type, count
 
 
 def device_for(place: torch.device) -> Device:

@@ -15,6 +15,12 @@ from structlit.devices import Device
 
 _DRAIN = 2.0
 """Seconds for a device to finish its work in a job that has failed."""
+_aborted: dist.ProcessGroup | None = None
+
+
+def is_aborted() -> bool:
+    """Whether the default group can no longer be used."""
+    return _aborted is not None and _aborted is dist.group.WORLD
 
 
 def issued() -> dict[str, int]:
@@ -41,6 +47,9 @@ def abort_if_stuck(device: Device) -> None:
 
 
 def abort() -> None:
+    global _aborted
+    if _backends():
+        _aborted = dist.group.WORLD
     # All at once, because one group's abort can wait for another's collective.
     threads = [threading.Thread(target=backend.abort, daemon=True) for backend in _backends().values()]
     for thread in threads:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from structlit.devices import device_for
 from structlit.distributed import World
 from structlit.errors import HangError
-from structlit.launch import placement
+from structlit.launch import backends, placement
 from structlit.launch.launchers import Launch
 from structlit.launch.store import NEVER, listed, roll_call
 from structlit.launch.watchdog import RankWatchdog
@@ -41,11 +41,12 @@ def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog,
     global _formed
     if _formed is not None and _formed.default is not dist.group.WORLD:
         _formed = None
-    if _formed is not None and _formed.device not in (None, placement.device_of(settings, _formed.launch)):
-        store.add("other devices", 1)
+    ours = _formed is not None and _formed.device is not None
+    if _formed and ours and (backends.is_aborted() or _formed.device != placement.device_of(settings, _formed.launch)):
+        store.add("new groups wanted", 1)
     with watchdog.pulse.long_task():
         launch = _meet(launch, store, seconds)
-    if store.add("other devices", 0):
+    if store.add("new groups wanted", 0):
         leave()
     placement.check(launch, settings)
     device = placement.device_of(settings, launch)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from structlit.errors import HangError, RankError
@@ -111,6 +112,23 @@ def test_the_engines_workers_all_end_although_a_collective_is_pending(trouble, k
     with pytest.raises(kind, match=message):
         Child(with_simulator(partial(summing_fit, trouble, timeout=6 if trouble is get_stuck else 600))).result()
     assert all(map(is_gone, pids(2)))
+
+
+def test_after_an_abort_the_next_call_forms_new_groups():
+    class Abandoning(Classifier):
+        def on_train_end(self):
+            torch.simu.stall(3)
+            raise KeyError("on every rank")
+
+    def job():
+        with pytest.raises((KeyError, RankError)):
+            engine(gpus=2, max_steps=2).fit(Abandoning(), loader(16, 4))
+        aborted = dist.group.WORLD
+        engine(gpus=2, max_steps=2).fit(module := Classifier(), loader(16, 4))
+        return dist.group.WORLD is not aborted, module.net[0].weight.cpu()
+
+    first, second = on_ranks(2, with_simulator(job))
+    assert first[0] and second[0] and torch.equal(first[1], second[1])
 
 
 SCRIPT = "from tests.devices import test_faults as t; t.summing_fit(t.{}, timeout=6)"
