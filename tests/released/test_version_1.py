@@ -1,6 +1,6 @@
 """Run folders of format version 1 must open for good.
 
-`python -m tests.checkpoint.test_version_1` wrote them. After a release, never write them again: add others.
+`python -m tests.released.test_version_1` wrote them. After a release, never write them again: add others.
 """
 
 import json
