@@ -8,9 +8,9 @@ from structlit._version import __version__
 if TYPE_CHECKING:
     from structlit.callbacks import Callback, EarlyStopping, ModelCheckpoint
     from structlit.data import DataModule, MultiDataModule
+    from structlit.devices.rng import seed_everything
     from structlit.engine import Engine
     from structlit.progress import FitResult
-    from structlit.rng import seed_everything
     from structlit.task import TaskModule
 
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "ModelCheckpoint": "callbacks",
     "MultiDataModule": "data",
     "TaskModule": "task",
-    "seed_everything": "rng",
+    "seed_everything": "devices.rng",
 }
 
 

@@ -11,7 +11,7 @@ from structlit.distributed import World
 from structlit.errors import ConfigurationError
 from structlit.launch.job import Job
 from structlit.loops.extra import Extras
-from structlit.metrics.board import Board
+from structlit.metrics.synced import SyncedMetrics
 from structlit.progress import Progress
 from structlit.run.hooks import defines
 from structlit.run.resume import CkptPath
@@ -30,7 +30,7 @@ _STEP_OF = {"fit": "training_step", "validate": "validation_step", "test": "test
 class Outcome:
     result: Any
     progress: Progress
-    board: Board
+    board: SyncedMetrics
     run_dir: Any
     seed: int
     signal: int

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from structlit import rng
 from structlit.call import Call, Outcome, check_call
 from structlit.callbacks import Callback, ModelCheckpoint
 from structlit.callbacks.base import as_callbacks
 from structlit.data import DataModule
+from structlit.devices import rng
 from structlit.errors import ConfigurationError, warn
 from structlit.launch.placement import job_size, launched_as, local_processes, own_node_rank, own_nodes
 from structlit.launch.start import launch
@@ -22,12 +22,11 @@ from structlit.loggers.group import make_loggers
 from structlit.loops.evaluate import evaluate_alone
 from structlit.loops.fit import fit
 from structlit.loops.predict import predict
-from structlit.metrics.board import Board
+from structlit.metrics.synced import SyncedMetrics
 from structlit.progress import FitResult, Progress
 from structlit.run.folder import new_run_dir
 from structlit.run.hooks import defines
 from structlit.run.named import copy_out
-from structlit.run.renamed import ENGINE_ATTRIBUTES, check_arguments, explain_lacking
 from structlit.run.reporter import noting_failure
 from structlit.run.resume import CkptPath
 from structlit.run.roster import configured_callbacks, primary_policy, with_checkpointing
@@ -35,6 +34,7 @@ from structlit.settings import Settings
 from structlit.strategies import Strategy
 from structlit.strategies.registry import make_strategy
 from structlit.task import TaskModule
+from structlit.utils.renamed import ENGINE_ATTRIBUTES, check_arguments, explain_lacking
 
 
 @dataclass(kw_only=True, eq=False)
@@ -55,7 +55,7 @@ class Engine(Settings):
         self._fast_dev_run = self.fast_dev_run
         self._read_arguments(fitting=True)
         self._own_run_dir: str | None = None
-        self._progress, self._board = Progress(), Board()
+        self._progress, self._board = Progress(), SyncedMetrics()
         self._fitted: tuple[TaskModule, DataModule | None] | None = None
         self._fitted_seed: int | None = None
         self._samplings = 0

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from structlit.checks import check_choice, check_count_or_fraction, check_whole, is_real, seconds
 from structlit.devices.selection import Selection, select
 from structlit.errors import ConfigurationError
 from structlit.storage import Location
+from structlit.utils.checks import check_choice, check_count_or_fraction, check_whole, is_real, seconds
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}

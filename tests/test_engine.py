@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from structlit import Callback, DataModule, Engine, TaskModule
 from structlit.errors import ConfigurationError, StructlitWarning
-from structlit.task.trainer import Trainer
+from structlit.protocol import Trainer
 from tests.support.tasks import Classifier, engine, loader, points, rows
 
 

@@ -8,8 +8,8 @@ import structlit
 
 ROOT = Path(structlit.__file__).parent
 LAYERS = [
-    "_version errors checks settings progress devices distributed dtensor storage rng tree weights hparams layout",
-    "task data metrics optim precision strategies checkpoint loggers launch compiling",
+    "_version errors settings progress hparams utils devices distributed storage",
+    "protocol task data metrics optim strategies checkpoint loggers launch",
     "run callbacks",
     "loops",
     "engine call",

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from structlit import TaskModule
 from structlit.devices import device_for
-from structlit.tree import fingerprint, leaves, map_tensors, sample_count
+from structlit.utils.tree import fingerprint, leaves, map_tensors, sample_count
 from tests.support.tasks import engine
 
 Pair = namedtuple("Pair", "a b")

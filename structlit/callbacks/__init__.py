@@ -10,7 +10,7 @@ from structlit.callbacks.latency import LatencyMonitor
 from structlit.callbacks.monitors import GradientNormMonitor, LearningRateMonitor
 from structlit.callbacks.prediction_writer import PredictionWriter
 from structlit.callbacks.profiler import Profiler
-from structlit.task.trainer import Trainer
+from structlit.protocol import Trainer
 
 __all__ = [
     "EMA",

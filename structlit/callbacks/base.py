@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from structlit.callbacks.logging import Logging
 from structlit.errors import ConfigurationError
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
-from structlit.task.trainer import Trainer
 
 
 class Callback(Logging):

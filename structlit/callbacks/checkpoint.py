@@ -10,9 +10,9 @@ from datetime import timedelta
 from typing import Any
 
 from structlit.callbacks.base import Callback
-from structlit.checks import check_choice, check_whole, seconds
 from structlit.errors import ConfigurationError
 from structlit.storage import Location
+from structlit.utils.checks import check_choice, check_whole, seconds
 
 _DEFAULT_INTERVAL = 30 * 60.0
 

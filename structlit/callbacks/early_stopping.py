@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from structlit.callbacks.base import Callback
-from structlit.checks import check_choice, check_whole, is_number
 from structlit.errors import ConfigurationError, never_logged, warn
 from structlit.task import TaskModule
+from structlit.utils.checks import check_choice, check_whole, is_number
 
 
 class EarlyStopping(Callback):

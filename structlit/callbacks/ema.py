@@ -11,11 +11,11 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from structlit.callbacks.base import Callback
 from structlit.checkpoint.average import EMA_KEY
-from structlit.checks import check_whole, is_number
-from structlit.dtensor import is_distributed, local, split_like, whole
+from structlit.distributed.dtensor import is_distributed, local, split_like, whole
 from structlit.errors import CheckpointError, ConfigurationError
 from structlit.task import TaskModule
-from structlit.weights import clean_name
+from structlit.utils.checks import check_whole, is_number
+from structlit.utils.weights import clean_name
 
 Weights = dict[str, torch.Tensor]
 _Place = tuple[dict[str, Any], str]

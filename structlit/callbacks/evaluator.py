@@ -7,9 +7,9 @@ from typing import Any
 from structlit.callbacks.base import Callback, as_callbacks
 from structlit.callbacks.checkpoint import ModelCheckpoint
 from structlit.callbacks.ema import EMA
-from structlit.checks import check_whole
 from structlit.errors import ConfigurationError
 from structlit.task import TaskModule
+from structlit.utils.checks import check_whole
 
 
 class Evaluator(Callback):

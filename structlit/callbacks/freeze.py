@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from structlit.callbacks.base import Callback
-from structlit.checks import check_whole
 from structlit.errors import ConfigurationError, suggest
 from structlit.task import TaskModule
-from structlit.weights import clean_name
+from structlit.utils.checks import check_whole
+from structlit.utils.weights import clean_name
 
 
 class Freeze(Callback):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from structlit.callbacks.base import Callback
-from structlit.checks import check_whole
 from structlit.devices import device_for
 from structlit.errors import warn
 from structlit.task import TaskModule
+from structlit.utils.checks import check_whole
 
 
 class LatencyMonitor(Callback):

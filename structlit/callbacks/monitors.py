@@ -7,11 +7,11 @@ import torch
 from torch.optim import Optimizer
 
 from structlit.callbacks.base import Callback
-from structlit.checks import check_choice, is_number
-from structlit.dtensor import whole
+from structlit.distributed.dtensor import whole
 from structlit.errors import ConfigurationError
-from structlit.optim.unit import stored_values
+from structlit.optim.managed import stored_values
 from structlit.task import TaskModule
+from structlit.utils.checks import check_choice, is_number
 
 
 class LearningRateMonitor(Callback):

@@ -6,12 +6,12 @@ from typing import Any
 
 from structlit.callbacks.base import Callback
 from structlit.callbacks.rows import FORMATS, JSONLines, Row
-from structlit.checks import check_choice
 from structlit.errors import ConfigurationError
 from structlit.settings import locate
 from structlit.storage import Location, redact
 from structlit.storage.draft import Draft
 from structlit.task import TaskModule
+from structlit.utils.checks import check_choice
 
 _DATASET = "{dataset}"
 

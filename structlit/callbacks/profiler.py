@@ -9,16 +9,16 @@ import torch
 from torch.optim import Optimizer
 
 from structlit.callbacks.base import Callback
-from structlit.checks import check_whole
 from structlit.errors import ConfigurationError, StorageError, suggest, warn
 from structlit.storage import Location, retrying
 from structlit.task import TaskModule
+from structlit.utils.checks import check_whole
 
 _TABLE_ROWS = 30
 
 
 class Profiler(Callback):
-    """Traces `steps` optimizer steps, after the first `skip` of the run, into `profile/` in the run folder.
+    """ModuleSnapshot `steps` optimizer steps, after the first `skip` of the run, into `profile/` in the run folder.
 
     The trace labels the phases "data", "forward", "backward", "optimizer" and "validation". Other keywords, such
     as `record_shapes=True`, go to `torch.profiler.profile`.

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from structlit.errors import ConfigurationError
-from structlit.layout import json_number
 from structlit.loggers.values import looks_like_a_formula
+from structlit.storage.layout import json_number
 
 Row = dict[str, Any]
 _UNNAMED = "prediction"

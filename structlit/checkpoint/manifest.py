@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from structlit.errors import CheckpointError, DamagedCheckpointError, too_new
-from structlit.layout import json_number
 from structlit.storage import Location
+from structlit.storage.layout import json_number
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

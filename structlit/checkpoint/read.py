@@ -14,8 +14,8 @@ from structlit.checkpoint.plain import decode
 from structlit.checkpoint.shards import Assembly, Template
 from structlit.checkpoint.snapshot import OWN_FILES, STATE, shard_file
 from structlit.errors import CheckpointError, DamagedCheckpointError, nearest
-from structlit.layout import CHECKPOINTS
 from structlit.storage import Location, first_contact, retrying
+from structlit.storage.layout import CHECKPOINTS
 
 
 @dataclass

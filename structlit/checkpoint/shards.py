@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from structlit.checkpoint.plain import Path
-from structlit.dtensor import from_rows, is_distributed, rows_of, whole
+from structlit.distributed.dtensor import from_rows, is_distributed, rows_of, whole
 from structlit.errors import CheckpointError
 
 Piece = dict[str, Any]

@@ -17,16 +17,16 @@ from structlit.cli.plan import Plan, make_plan
 from structlit.cli.reading import dump
 from structlit.cli.resolve import build
 from structlit.cli.words import CLASS_PATH
+from structlit.devices.rng import seed_everything
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
-from structlit.rng import seed_everything
 from structlit.run.folder import Survey, new_run_dir, survey_of
 from structlit.run.hooks import defines
 from structlit.run.lock import locked
 from structlit.run.spelling import require_step
-from structlit.run.text import printable
 from structlit.settings import locate
 from structlit.storage import Location, retrying
+from structlit.utils.text import printable
 
 
 def call(arguments: argparse.Namespace, config: Config) -> None:

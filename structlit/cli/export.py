@@ -9,8 +9,8 @@ from structlit.checkpoint.average import use_average
 from structlit.checkpoint.read import read_checkpoint
 from structlit.cli.runs import PATIENCE, Source, open_source
 from structlit.errors import CheckpointError, ConfigurationError, warn
-from structlit.run.text import memory
 from structlit.storage import Location, retrying
+from structlit.utils.text import memory
 
 
 def export(url: str, output: str, choice: str | None, which: str | None, options: dict[str, Any]) -> None:

@@ -13,8 +13,8 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from structlit.cli.runs import PATIENCE, read_curves
 from structlit.errors import ConfigurationError, suggest, warn
-from structlit.run.text import printable
 from structlit.storage import Location, retrying
+from structlit.utils.text import printable
 
 Curves = dict[str, list[tuple[int, float]]]
 _MOST_PANELS = 24

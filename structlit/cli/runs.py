@@ -7,9 +7,9 @@ from typing import Any
 from structlit.checkpoint.folder import Listing, list_checkpoints
 from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from structlit.errors import ConfigurationError, DamagedCheckpointError
-from structlit.layout import CHECKPOINTS, METRICS, REPORT, RUN_FILE, STORED_CONFIG
 from structlit.run.report import read_report
 from structlit.storage import Location, read_appended, retrying
+from structlit.storage.layout import CHECKPOINTS, METRICS, REPORT, RUN_FILE, STORED_CONFIG
 
 PATIENCE = 15.0
 _OF_A_RUN = {RUN_FILE, CHECKPOINTS, STORED_CONFIG, METRICS, f"{METRICS}.parts", REPORT}

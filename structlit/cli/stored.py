@@ -8,8 +8,8 @@ from typing import Any
 from structlit._version import __version__
 from structlit.cli.reading import dump
 from structlit.errors import ConfigurationError, too_new
-from structlit.layout import STORED_CONFIG
 from structlit.storage import Location, is_secret, redact, retrying
+from structlit.storage.layout import STORED_CONFIG
 
 FORMAT_VERSION = 1
 WITHHELD = "<withheld>"

@@ -8,10 +8,10 @@ from typing import Any
 
 from structlit.checkpoint.manifest import Manifest
 from structlit.cli.runs import PATIENCE, Source, open_source, read_curves
-from structlit.layout import json_number
 from structlit.run.report import is_live, read_report
-from structlit.run.text import memory, printable, table
 from structlit.storage import Location, retrying
+from structlit.storage.layout import json_number
+from structlit.utils.text import memory, printable, table
 
 _table = partial(table, indent="")
 

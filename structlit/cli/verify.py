@@ -7,8 +7,8 @@ from structlit.checkpoint.folder import read_file
 from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.cli.runs import PATIENCE, open_source
 from structlit.errors import DamagedCheckpointError
-from structlit.run.text import memory, printable
 from structlit.storage import Location, retrying
+from structlit.utils.text import memory, printable
 
 
 def verify(url: str, options: dict[str, Any]) -> bool:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from structlit import rng
-from structlit.devices import device_for
+from structlit.devices import device_for, rng
 
 
 @dataclass

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from structlit import rng
+from structlit.devices import rng
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
 

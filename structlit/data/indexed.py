@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from structlit import rng
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
 from structlit.data.loading import Loading, makes_new_batches
 from structlit.data.order import Order, chunks, draw_base_seed
+from structlit.devices import rng
 from structlit.devices.accelerator import wait_for_copies
 from structlit.errors import ConfigurationError, warn
-from structlit.tree import fingerprint, sample_count
+from structlit.utils.tree import fingerprint, sample_count
 
 _Round = tuple[int, list[list[Any]]]
 """The position before a round, and its batches of indices in rank order."""

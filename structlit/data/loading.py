@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from structlit import rng
 from structlit.data.feed import tell_epoch
+from structlit.devices import rng
 
 Task = tuple[list[Any], int, int]
 """A batch's indices, its epoch and its seed."""

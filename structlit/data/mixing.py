@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from structlit import rng
-from structlit.checks import check_whole
 from structlit.data.draws import SourceDraws
+from structlit.devices import rng
 from structlit.errors import ConfigurationError, suggest
+from structlit.utils.checks import check_whole
 
 Rule = Callable[[int, int], str]
 """Takes the epoch and the step within it, both from 0, and names a data set."""

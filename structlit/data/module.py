@@ -9,7 +9,7 @@ from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
 
 if TYPE_CHECKING:
-    from structlit.task.trainer import Trainer
+    from structlit.protocol import Trainer
 
 
 class DataHooks:

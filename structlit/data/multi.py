@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from structlit import rng
 from structlit.data.mixing import Mixing, Rule
 from structlit.data.module import DataModule
 from structlit.data.open import Mixture, NamedLoaders, loaders_in
+from structlit.devices import rng
 from structlit.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from structlit.task.trainer import Trainer
+    from structlit.protocol import Trainer
 
 
 class MultiDataModule(DataModule):

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from structlit import rng
 from structlit.data.feed import tell_epoch
 from structlit.data.transfer import copied
+from structlit.devices import rng
 
 T = TypeVar("T")
 _AHEAD = 32
@@ -42,7 +42,7 @@ class ShardedStream(IterableDataset[Any]):
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         turn, turns = worker * self._ranks + self._rank, workers * self._ranks
-        # A forked worker cannot use CUDA.
+        # A forked worker cannot use an accelerator.
         device, items = rng.CPU if info else self._device, None
         for number in count():
             mine, read = [], 0

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from structlit import rng
 from structlit.data.draws import SourceDraws
 from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
 from structlit.data.indexed import restarts_epoch
@@ -15,9 +14,10 @@ from structlit.data.loading import WorkerStart, makes_new_batches, stop_workers
 from structlit.data.order import chunks
 from structlit.data.shard import ShardedStream
 from structlit.data.transfer import copied
+from structlit.devices import rng
 from structlit.devices.accelerator import wait_for_copies
 from structlit.errors import ConfigurationError, warn
-from structlit.tree import fingerprint, sample_count
+from structlit.utils.tree import fingerprint, sample_count
 
 _END = object()
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from structlit.tree import map_tensors
+from structlit.utils.tree import map_tensors
 
 
 def copied(batch: Any) -> Any:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from structlit.devices.base import Device
-from structlit.tree import map_tensors
+from structlit.utils.tree import map_tensors
 
 _FUSED_KERNELS = ("aten::_fused_adam_", "aten::_fused_adamw_", "aten::_fused_sgd_")
 _in_flight: dict[torch.device, torch.Event] = {}

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from structlit.tree import map_tensors
+from structlit.utils.tree import map_tensors
 
 
 class Device:

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from structlit.checks import check_choice, is_whole
 from structlit.devices.machine import accelerator_count, accelerator_type
 from structlit.errors import ConfigurationError
+from structlit.utils.checks import check_choice, is_whole
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps", "xpu")
 

@@ -20,7 +20,7 @@ _COMPILERS = (
     "triton/runtime/autotuner.py",
 )
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
-_WAITS = ("torch/distributed/", "torch/autograd/graph.py", "torch/nn/parallel/", "structlit/distributed.py")
+_WAITS = ("torch/distributed/", "torch/autograd/graph.py", "torch/nn/parallel/", "structlit/distributed/")
 
 
 class Stillness:

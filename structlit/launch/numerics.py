@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from structlit import rng
+from structlit.devices import rng
 from structlit.devices.switches import Switches, backend_switches
 
 

@@ -5,12 +5,12 @@ import json
 import os
 from typing import Any
 
-from structlit.layout import METRICS, json_number
 from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.courier import Courier
 from structlit.loggers.files import FileLogger, image_file
 from structlit.storage import Appender, Location, retrying
+from structlit.storage.layout import METRICS, json_number
 
 
 class JSONLinesLogger(FileLogger):

@@ -84,7 +84,7 @@ class Tracker(BuiltIn, ABC):
 
     def _linked(self) -> _Link:
         if self._link is None:
-            from structlit import rng
+            from structlit.devices import rng
 
             assert self._context is not None
             link = self._link = _Link(self, self._context)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from structlit.errors import ConfigurationError
-from structlit.layout import json_number
 from structlit.storage import is_secret, redact
+from structlit.storage.layout import json_number
 
 _LONGEST_TEXT = 500
 

@@ -3,7 +3,7 @@
 import time
 
 from structlit.checkpoint.writer import all_finite, non_finite_weights
-from structlit.dtensor import local
+from structlit.distributed.dtensor import local
 from structlit.errors import NonFiniteError, warn
 from structlit.loops.failure import fail, guarded
 from structlit.loops.validation import validate

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from structlit import rng
 from structlit.checkpoint.average import use_average
 from structlit.checkpoint.plain import OWN
 from structlit.data.feed import Feed
 from structlit.data.open import open_evaluation_feeds
+from structlit.devices import rng
 from structlit.errors import ConfigurationError
 from structlit.loops import idle
 from structlit.loops.failure import finishing

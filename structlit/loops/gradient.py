@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from structlit.compiling import keep_gradients
 from structlit.devices import device_for
 from structlit.metrics.meter import Weight
-from structlit.optim.unit import Unit
+from structlit.optim.managed import ManagedOptimizer
 from structlit.run.recovery import BROKEN
 from structlit.run.run import Run
+from structlit.strategies.compiling import keep_gradients
 
 
 class Gradient:
@@ -22,7 +22,7 @@ class Gradient:
 
     __slots__ = ("_expected", "_joined_in", "_only", "_rounds", "_run", "_tally", "_unit", "_weight", "non_finite")
 
-    def __init__(self, run: Run, unit: Unit, rounds: int) -> None:
+    def __init__(self, run: Run, unit: ManagedOptimizer, rounds: int) -> None:
         self._run, self._unit, self._rounds = run, unit, rounds
         self._only = unit.optimizer if len(run.units) > 1 else None
         self._weight: Any = 0

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from structlit import rng
 from structlit.data.feed import Feed
+from structlit.devices import rng
 from structlit.run.run import Run
-from structlit.run.traces import Traces
-from structlit.tree import map_tensors
+from structlit.task.snapshot import ModuleSnapshot
+from structlit.utils.tree import map_tensors
 
 
 def stand_in(run: Run, feed: Feed, loader_index: int = 0) -> Any:
@@ -28,7 +28,7 @@ def emptied(batch: Any) -> Any:
 def standing_in(run: Run) -> Iterator[None]:
     """Undo what a step on a stand-in does to buffers, metric objects, meters and generators."""
     # Synced statistics come from the other ranks' batches, and stay.
-    traces = Traces(run.module, leave_out=() if run.batchnorm is None else run.batchnorm.layers)
+    traces = ModuleSnapshot(run.module, leave_out=() if run.batchnorm is None else run.batchnorm.layers)
     traces.note()
     if run.batchnorm is not None:
         run.batchnorm.standing_in = True

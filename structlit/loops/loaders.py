@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from structlit import rng
 from structlit.data.feed import FeedContext
 from structlit.data.transfer import cast
-from structlit.devices import device_for
+from structlit.devices import device_for, rng
 from structlit.run.hooks import defines
 from structlit.run.run import Run
 

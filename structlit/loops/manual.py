@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW
 
-from structlit.checks import check_choice
-from structlit.compiling import keep_gradients
 from structlit.devices import device_for
-from structlit.dtensor import local, split_like
+from structlit.distributed.dtensor import local, split_like
 from structlit.errors import ConfigurationError, warn
 from structlit.loops.output import one_number
 from structlit.loops.step import Gradients, record
 from structlit.optim.configure import needs_closure
 from structlit.optim.handle import OptimizerHandle
-from structlit.optim.unit import Unit, multiply_gradients
+from structlit.optim.managed import ManagedOptimizer, multiply_gradients
 from structlit.run.hooks import call
 from structlit.run.recovery import BROKEN
 from structlit.run.run import Run
+from structlit.strategies.compiling import keep_gradients
+from structlit.utils.checks import check_choice
 
 
 def take_batch(run: Run, gradients: Gradients, batch: Any, index: int, samples: int, last: bool) -> Any:
@@ -123,7 +123,7 @@ class Manual:
                 found.setdefault(parameter, f"{unit.name}#{index}")
         return {name: parameter for parameter, name in found.items()}
 
-    def step(self, unit: Unit, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+    def step(self, unit: ManagedOptimizer, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         run, scaler, loss = self._run, self._run.numerics.scaler, None
         if closure is not None and not callable(closure):
             raise ConfigurationError(
@@ -148,7 +148,7 @@ class Manual:
         self._waiting.discard(unit.name)
         return result if loss is None else loss
 
-    def _before_update(self, unit: Unit) -> None:
+    def _before_update(self, unit: ManagedOptimizer) -> None:
         run = self._run
         if run.world.size > 1 and not self._has_averaged and unit.gradients():
             self._has_averaged = True
@@ -158,7 +158,7 @@ class Manual:
             )
         call(run.hooks.on_before_optimizer_step, unit.optimizer)
 
-    def _run_closure(self, unit: Unit, closure: Callable[[], Any]) -> Any:
+    def _run_closure(self, unit: ManagedOptimizer, closure: Callable[[], Any]) -> Any:
         run = self._run
         with run.numerics.context(cache=False):
             loss = closure()
@@ -180,8 +180,8 @@ class Manual:
             # Clamping would hide an overflow from the scaler, but it lets NaN through.
             for gradient in unit.gradients():
                 local(gradient).nan_to_num_(torch.nan, torch.nan, torch.nan)
-        # These gradients carry no scale, so they go through a Unit that has no scaler.
-        Unit(unit.name, unit.optimizer, None, False).clip(limit, algorithm)
+        # These gradients carry no scale, so they go through a ManagedOptimizer that has no scaler.
+        ManagedOptimizer(unit.name, unit.optimizer, None, False).clip(limit, algorithm)
 
     def toggle(self, optimizer: Any) -> None:
         self.untoggle()
@@ -203,7 +203,7 @@ class Manual:
         finally:
             self.untoggle()
 
-    def _unit_of(self, optimizer: Any) -> Unit:
+    def _unit_of(self, optimizer: Any) -> ManagedOptimizer:
         for handle in self.handles:
             if optimizer is handle or optimizer is handle.optimizer:
                 return handle._unit

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from structlit import rng
 from structlit.callbacks.ema import EMA
+from structlit.devices import rng
 from structlit.errors import ConfigurationError
 from structlit.metrics.meters import Meters
 from structlit.run.run import Run

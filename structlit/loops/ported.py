@@ -6,7 +6,7 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, warn
 from structlit.optim.handle import OptimizerHandle
-from structlit.optim.unit import Unit
+from structlit.optim.managed import ManagedOptimizer
 from structlit.run.hooks import call, defines
 from structlit.run.run import Run
 
@@ -20,10 +20,10 @@ def add_optimizer_hooks(run: Run) -> None:
             vars(unit)["step"] = _CustomStep(run, unit)
 
 
-def _announced(run: Run, unit: Unit) -> Callable[[], None]:
+def _announced(run: Run, unit: ManagedOptimizer) -> Callable[[], None]:
     def zero_grad() -> None:
         call(run.hooks.on_before_zero_grad, unit.optimizer)
-        Unit.zero_grad(unit)
+        ManagedOptimizer.zero_grad(unit)
 
     return zero_grad
 
@@ -31,7 +31,7 @@ def _announced(run: Run, unit: Unit) -> Callable[[], None]:
 class _CustomStep:
     """The gradients exist before the hook is called, so its closure has nothing left to do."""
 
-    def __init__(self, run: Run, unit: Unit) -> None:
+    def __init__(self, run: Run, unit: ManagedOptimizer) -> None:
         self._run, self._unit = run, unit
         self._handle: Any = OptimizerHandle(self, unit)
 
@@ -54,11 +54,11 @@ class _CustomStep:
             )
         self._closed = True
 
-    def step(self, unit: Unit, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+    def step(self, unit: ManagedOptimizer, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         if closure is not None:
             closure()
         self._stepped = True
-        return Unit.step(unit, **options)
+        return ManagedOptimizer.step(unit, **options)
 
     def toggled(self, optimizer: Any) -> AbstractContextManager[None]:
         raise ConfigurationError("toggle_model is for manual optimization. Set self.automatic_optimization = False.")

@@ -14,7 +14,7 @@ from structlit.data.open import is_several
 from structlit.loops.evaluate import ABSENT, Evaluation, evaluate, evaluation_session
 from structlit.run.resume import CkptPath
 from structlit.run.run import Run
-from structlit.tree import map_tensors
+from structlit.utils.tree import map_tensors
 
 _ROUNDS = 8
 """How many rounds the ranks work through between two exchanges, and so how many batches each holds."""

@@ -8,8 +8,7 @@ from functools import partial
 
 import torch
 
-from structlit import rng
-from structlit.compiling import compiled
+from structlit.devices import rng
 from structlit.devices.switches import deterministic_kernels
 from structlit.errors import warn
 from structlit.loops.failure import finishing
@@ -23,6 +22,7 @@ from structlit.run.resume import Candidates, CkptPath
 from structlit.run.run import Run
 from structlit.storage import Location
 from structlit.strategies.batchnorm import SyncedBatchNorm
+from structlit.strategies.compiling import compiled
 from structlit.task import TaskModule
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from structlit.dtensor import local
+from structlit.distributed.dtensor import local
 from structlit.errors import ConfigurationError, suggest
 from structlit.loops.gradient import Gradient
 from structlit.loops.output import for_hooks, read_loss
 from structlit.loops.step import Gradients, record
 from structlit.metrics.meter import Weight
-from structlit.optim.unit import Unit
+from structlit.optim.managed import ManagedOptimizer
 from structlit.run.run import Run
 from structlit.strategies.base import trainable
 
@@ -49,7 +49,7 @@ class _Share(Gradient):
 
     __slots__ = ("applied", "parked", "unit")
 
-    def __init__(self, run: Run, unit: Unit, rounds: int) -> None:
+    def __init__(self, run: Run, unit: ManagedOptimizer, rounds: int) -> None:
         super().__init__(run, unit, rounds)
         self.unit, self.applied = unit, False
         common = _in_common(run, unit) if rounds > 1 else ()
@@ -69,7 +69,7 @@ class _Share(Gradient):
         return [] if self.applied else [local(gradient) for gradient in found if gradient is not None]
 
 
-def _in_common(run: Run, unit: Unit) -> list[torch.Tensor]:
+def _in_common(run: Run, unit: ManagedOptimizer) -> list[torch.Tensor]:
     owners = Counter(parameter for each in run.units.values() for parameter in each.parameters())
     return [parameter for parameter in unit.parameters() if owners[parameter] > 1]
 

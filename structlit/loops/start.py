@@ -14,7 +14,7 @@ from structlit.loops.loaders import feed_context, loader_of
 from structlit.loops.records import open_loggers
 from structlit.loops.session import Start
 from structlit.optim.configure import check_automatic, needs_closure, read_optimizers
-from structlit.optim.unit import Unit
+from structlit.optim.managed import ManagedOptimizer
 from structlit.run import changes, resume, state
 from structlit.run.hooks import taking
 from structlit.run.run import Run
@@ -44,7 +44,8 @@ def build_optimizers(run: Run) -> None:
     module, settings = run.module, run.settings
     optimizers, run.schedules = read_optimizers(module.configure_optimizers())
     run.units = {
-        name: Unit(name, each, run.numerics.scaler, settings.fuse_optimizer) for name, each in optimizers.items()
+        name: ManagedOptimizer(name, each, run.numerics.scaler, settings.fuse_optimizer)
+        for name, each in optimizers.items()
     }
     run.training_step = taking(module.training_step, 2)
     yields = inspect.isgeneratorfunction(inspect.unwrap(module.training_step))

@@ -13,7 +13,7 @@ from structlit.loops.output import for_hooks, read_loss
 from structlit.run import publish
 from structlit.run.recovery import BROKEN, CURRENT
 from structlit.run.run import Run
-from structlit.run.traces import Traces
+from structlit.task.snapshot import ModuleSnapshot
 
 Gradients = dict[str, Gradient]
 """The gradients of the step in progress, by optimizer."""
@@ -104,13 +104,13 @@ def _join_in(run: Run, gradients: Gradients, index: int, last: bool) -> dict[str
     return {"loss": torch.zeros((), device=run.world.device), "weight": 0}
 
 
-def _note_traces(run: Run) -> Traces:
-    traces = Traces(run.module)
+def _note_traces(run: Run) -> ModuleSnapshot:
+    traces = ModuleSnapshot(run.module)
     traces.note()
     return traces
 
 
-def _complete(run: Run, gradients: Gradients, traces: Traces | None) -> None:
+def _complete(run: Run, gradients: Gradients, traces: ModuleSnapshot | None) -> None:
     progress = run.progress
     run.recovery.state, run.window = BROKEN, None
     progress.step += 1

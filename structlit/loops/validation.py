@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from structlit.callbacks import Callback
 from structlit.loops.evaluate import Evaluation, evaluate
-from structlit.metrics.board import Board
+from structlit.metrics.synced import SyncedMetrics
 from structlit.run import publish
 from structlit.run.hooks import call
 from structlit.run.run import Run
-from structlit.run.traces import Traces
+from structlit.task.snapshot import ModuleSnapshot
 
 
 def validation_due(run: Run, epoch_end: bool = False) -> bool:
@@ -23,11 +23,11 @@ def validation_due(run: Run, epoch_end: bool = False) -> bool:
     return progress.epoch_steps % max(int((run.steps_per_epoch or 0) * interval), 1) == 0
 
 
-def pause_training(run: Run) -> Traces:
+def pause_training(run: Run) -> ModuleSnapshot:
     """Before an evaluation inside `fit`. The result undoes what that does to buffers and metric objects."""
     # The finite check, so that a divergence is not reported as a bad score.
     publish.sync_step(run)
-    traces = Traces(run.module)
+    traces = ModuleSnapshot(run.module)
     traces.note()
     run.recovery.mark(before_step=False)
     return traces
@@ -49,9 +49,9 @@ def sanity_check(run: Run, evaluation: Evaluation, announce_to: Sequence[Callbac
     batches = run.settings.num_sanity_val_steps
     if not evaluation.feeds or batches == 0:
         return
-    traces, board = Traces(run.module), run.board
+    traces, board = ModuleSnapshot(run.module), run.board
     traces.note()
-    run.sanity_checking, run.board = True, Board()
+    run.sanity_checking, run.board = True, SyncedMetrics()
     try:
         call(run.hooks.of(announce_to, "on_sanity_check_start"))
         evaluate(run, replace(evaluation, most=None if batches == -1 else batches))

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from structlit.checks import check_choice, check_whole
 from structlit.errors import ConfigurationError, suggest, warn
+from structlit.utils.checks import check_choice, check_whole
 
 _FORMS = (
     'Return an optimizer, {"optimizer": ..., "lr_scheduler": ...}, ([optimizers], [schedulers]), '

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
-from structlit.optim.unit import Unit
+from structlit.optim.managed import ManagedOptimizer
 
 
 class Stepper(Protocol):
-    def step(self, unit: Unit, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any: ...
+    def step(self, unit: ManagedOptimizer, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any: ...
     def toggled(self, optimizer: Any) -> AbstractContextManager[None]: ...
 
 
@@ -19,15 +19,15 @@ class OptimizerHandle:
 
     optimizer: Optimizer
     _stepper: Stepper
-    _unit: Unit
+    _unit: ManagedOptimizer
 
-    def __init__(self, stepper: Stepper, unit: Unit) -> None:
+    def __init__(self, stepper: Stepper, unit: ManagedOptimizer) -> None:
         vars(self).update(_stepper=stepper, _unit=unit, optimizer=unit.optimizer)
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         return self._stepper.step(self._unit, closure, options)
 
-    # A scheduler that is built on the handle would otherwise wrap it, to learn what `Unit.skip` tells it.
+    # A scheduler that is built on the handle would otherwise wrap it, to learn what `ManagedOptimizer.skip` tells it.
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
     def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:

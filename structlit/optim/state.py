@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from structlit.dtensor import is_distributed
+from structlit.distributed.dtensor import is_distributed
 from structlit.errors import CheckpointError
-from structlit.optim.unit import parameters_of
-from structlit.weights import clean_name
+from structlit.optim.managed import parameters_of
+from structlit.utils.weights import clean_name
 
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 """These say how this machine computes, not what, so a checkpoint does not override them."""

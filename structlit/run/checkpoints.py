@@ -13,7 +13,7 @@ from structlit.run.folder import folder_of
 from structlit.run.saver import Saver
 from structlit.run.shelves import Shelves, tidy
 from structlit.storage import Location
-from structlit.weights import weights_of
+from structlit.utils.weights import weights_of
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from structlit.run import overview
 from structlit.run.ranklog import RankLog, uncaptured
-from structlit.run.text import clock, figure, printable, table
 from structlit.run.usage import Usage
+from structlit.utils.text import clock, figure, printable, table
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

@@ -12,9 +12,9 @@ from structlit.callbacks.checkpoint import ModelCheckpoint
 from structlit.checkpoint.folder import Listing, list_checkpoints, marked_by
 from structlit.distributed import World
 from structlit.errors import ConfigurationError, StorageError, too_new, warn
-from structlit.layout import CHECKPOINTS, METRICS, RUN_FILE
 from structlit.settings import Settings, locate
 from structlit.storage import Location, first_contact, read_appended
+from structlit.storage.layout import CHECKPOINTS, METRICS, RUN_FILE
 
 RUN_FORMAT_VERSION = 1
 _SAVED_IN = "checkpoints_in"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from structlit.errors import ConfigurationError, warn
-from structlit.layout import LOCK
 from structlit.storage import Location
+from structlit.storage.layout import LOCK
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from structlit.data.open import Mixture, loaders_in
 from structlit.devices import accelerator_count, accelerator_type, device_for
 from structlit.distributed import World
 from structlit.run.reporter import strategy_name, usable_cores
-from structlit.run.text import counted, duration, figure, memory, table
 from structlit.run.usage import Usage
+from structlit.utils.text import counted, duration, figure, memory, table
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

@@ -9,7 +9,7 @@ import torch
 
 from structlit.devices import device_for
 from structlit.run.hooks import defines
-from structlit.run.traces import Traces
+from structlit.task.snapshot import ModuleSnapshot
 
 if TYPE_CHECKING:
     from structlit.run.run import Run
@@ -53,7 +53,7 @@ class Recovery:
         self.armed = run.world.size == 1 and bool(run.checkpoints.policies)
         if not self.armed:
             return
-        self._traces, self._marks = Traces(run.module, copy_large=False), 0
+        self._traces, self._marks = ModuleSnapshot(run.module, copy_large=False), 0
         self._generators = [
             _Generator(np.random.get_state, np.random.set_state, lambda s: (s[1].tobytes(), *s[2:])),
             _Generator(random.getstate, random.setstate, lambda s: s),

@@ -5,8 +5,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from structlit.errors import ConfigurationError, too_new
-from structlit.layout import REPORT
 from structlit.storage import Location
+from structlit.storage.layout import REPORT
 
 FORMAT_VERSION = 1
 UPDATE_EVERY = 15.0

@@ -16,13 +16,13 @@ from structlit.devices.cuda import toolkit_versions
 from structlit.errors import ConfigurationError, StorageError, StructlitError, warn
 from structlit.launch.faults import is_echo
 from structlit.launch.placement import own_cpus
-from structlit.layout import REPORT, json_number
 from structlit.loggers.values import plain
 from structlit.run import report
 from structlit.run.folder import RunFolder, now
 from structlit.run.usage import Usage, own_usage
 from structlit.settings import Settings
 from structlit.storage import Location, retrying
+from structlit.storage.layout import REPORT, json_number
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

@@ -9,13 +9,13 @@ from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.checkpoint.plain import Path
 from structlit.checkpoint.read import Checkpoint, open_manifest, read_checkpoint
 from structlit.checkpoint.shards import Template
-from structlit.dtensor import is_distributed
+from structlit.distributed.dtensor import is_distributed
 from structlit.errors import CheckpointError, ConfigurationError, DamagedCheckpointError, warn
 from structlit.run.adopt import adopt
 from structlit.run.folder import Survey
 from structlit.settings import locate
 from structlit.storage import Location
-from structlit.weights import clean_name
+from structlit.utils.weights import clean_name
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

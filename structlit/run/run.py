@@ -16,11 +16,11 @@ from structlit.distributed import World
 from structlit.errors import ConfigurationError
 from structlit.loggers.base import Logger
 from structlit.loggers.group import LoggerGroup
-from structlit.metrics.board import Board
 from structlit.metrics.meters import Meters
+from structlit.metrics.synced import SyncedMetrics
 from structlit.optim.configure import Schedule
-from structlit.optim.unit import Unit
-from structlit.precision import Precision
+from structlit.optim.managed import ManagedOptimizer
+from structlit.optim.precision import Precision
 from structlit.progress import Progress, Timings
 from structlit.run.checkpoints import Checkpoints
 from structlit.run.display import Display
@@ -73,12 +73,12 @@ class Run(TrainerView):
         self.logs = LoggerGroup(loggers, world.rank)
         self.folder: RunFolder | None = None
         self.progress, self.timings = Progress(), Timings()
-        self.board = Board()
+        self.board = SyncedMetrics()
         self.train_meters = self.meters = Meters(training=True)
         self.row: dict[str, float] = {}
         """Synced values that the loggers have not been given yet."""
 
-        self.units: dict[str, Unit] = {}
+        self.units: dict[str, ManagedOptimizer] = {}
         self.schedules: list[Schedule] = []
         self.as_configured: dict[str, Any] = {}
         """What the user's code set up before training changed it, to tell edits from progress on a resume."""

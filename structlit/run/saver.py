@@ -21,7 +21,7 @@ from structlit.errors import CheckpointError, NonFiniteError, StorageError, Stru
 from structlit.run import publish, state
 from structlit.run.folder import note_commit, now
 from structlit.storage import Location
-from structlit.weights import clean_name
+from structlit.utils.weights import clean_name
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

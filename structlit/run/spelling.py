@@ -6,8 +6,8 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, nearest, warn
 from structlit.run.hooks import base_of, names_in
-from structlit.run.renamed import HOOKS
 from structlit.task import TaskModule
+from structlit.utils.renamed import HOOKS
 
 _STEPS = ("training_step", "validation_step", "test_step")
 

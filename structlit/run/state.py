@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from structlit import rng
 from structlit.callbacks import Callback, ModelCheckpoint
 from structlit.checkpoint.plain import OF_RANKS, OWN, NotPlain, copy_to_host, encode
+from structlit.devices import rng
 from structlit.errors import CheckpointError, warn
 from structlit.metrics import objects
 from structlit.optim.state import load_optimizer_state, load_scheduler_state, optimizer_state, scheduler_state
 from structlit.run.hooks import call
 from structlit.task.loading import set_weights
-from structlit.weights import clean_name, weights_of
+from structlit.utils.weights import clean_name, weights_of
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

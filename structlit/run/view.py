@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from structlit.errors import ConfigurationError
-from structlit.run.renamed import TRAINER_ATTRIBUTES, explain_lacking
+from structlit.utils.renamed import TRAINER_ATTRIBUTES, explain_lacking
 
 _SETTINGS = (
     "accumulate_grad_batches",

@@ -4,8 +4,8 @@ import math
 import time
 from typing import TYPE_CHECKING
 
-from structlit.checks import seconds
 from structlit.launch.signals import STOP_SIGNALS, StopSignals
+from structlit.utils.checks import seconds
 
 if TYPE_CHECKING:
     from structlit.run.run import Run

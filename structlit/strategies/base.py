@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
-from structlit.optim.unit import parameters_of
-from structlit.precision import Precision
+from structlit.optim.managed import parameters_of
+from structlit.optim.precision import Precision
 from structlit.strategies.materialise import materialise
 from structlit.strategies.sharded.wrapping import make_whole
 
@@ -59,9 +59,11 @@ class Strategy:
     # For hooks, as `trainer.strategy`. Every rank must make the same calls.
 
     def barrier(self, name: str | None = None) -> None:
+        self._world.before_user_collective()
         self._world.barrier(name or "barrier")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._world.before_user_collective()
         return self._world.broadcast(obj, "strategy.broadcast", src)
 
     @property

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from structlit.checks import check_choice
 from structlit.errors import ConfigurationError
-from structlit.optim.unit import parameters_of
+from structlit.optim.managed import parameters_of
 from structlit.strategies.base import Strategy, trainable
 from structlit.strategies.ordering import BucketOrder, Trace, trace_backward
 from structlit.strategies.reducer import Reducer
+from structlit.utils.checks import check_choice
 
 _TORCHS_BUCKET_MB = 25
 

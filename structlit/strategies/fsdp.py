@@ -9,13 +9,13 @@ from packaging.version import Version
 from torch import nn
 from torch.optim import Optimizer
 
-from structlit.checks import check_whole
 from structlit.errors import ConfigurationError
 from structlit.strategies.base import Strategy
 from structlit.strategies.sharded import recompute, units
 from structlit.strategies.sharded.pacing import Pacer
 from structlit.strategies.sharded.units import Policy
 from structlit.strategies.sharded.wrapping import Wrapping, device_mesh
+from structlit.utils.checks import check_whole
 
 
 def torch_can_shard() -> bool:

@@ -17,7 +17,7 @@ from structlit.errors import CheckpointError, warn
 from structlit.hparams import Hyperparameters
 from structlit.storage import Location
 from structlit.strategies.materialise import materialise
-from structlit.weights import clean_name
+from structlit.utils.weights import clean_name
 
 
 def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, strict: bool | None = None) -> None:

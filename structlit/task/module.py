@@ -14,9 +14,9 @@ from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
 from structlit.loggers.base import Logger
 from structlit.metrics.objects import find_metrics, is_collection
+from structlit.protocol import Trainer
 from structlit.task import loading, pretrained
 from structlit.task.hooks import ModuleHooks
-from structlit.task.trainer import Trainer
 
 Self = TypeVar("Self", bound="TaskModule")
 

@@ -15,7 +15,7 @@ from structlit.errors import CheckpointError, ConfigurationError, suggest, warn
 from structlit.storage import Location, first_contact
 from structlit.strategies.materialise import materialise
 from structlit.task.loading import other_shapes, set_weights, some
-from structlit.weights import clean_name
+from structlit.utils.weights import clean_name
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")

@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from structlit import Callback, ModelCheckpoint
 from structlit.callbacks import EMA, Evaluator
 from structlit.checkpoint.read import read_checkpoint
-from structlit.dtensor import whole
+from structlit.distributed.dtensor import whole
 from structlit.errors import ConfigurationError
 from structlit.storage import Location
 from tests.callbacks.support import ONE_BATCH, Climber, Normed, loss_over, plain_step

@@ -1,7 +1,7 @@
 import pytest
 
 from structlit.callbacks import Freeze
-from structlit.dtensor import whole
+from structlit.distributed.dtensor import whole
 from structlit.errors import ConfigurationError
 from tests.callbacks.support import Normed, plain_step
 from tests.support.processes import on_ranks

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from structlit import seed_everything
 from structlit.data import shard
 from structlit.errors import ConfigurationError
-from structlit.tree import map_tensors
+from structlit.utils.tree import map_tensors
 from tests.data.support import Watcher, quiet
 from tests.support.killing import dying_at, killed_and_resumed
 from tests.support.processes import on_ranks

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from structlit import DataModule, callbacks
 from structlit.data import MultiDataModule
 from structlit.metrics.meter import Meter, Options
-from structlit.run.traces import Traces
 from structlit.strategies import DDPStrategy
+from structlit.task.snapshot import ModuleSnapshot
 from tests.devices.test_batches import CONTAINERS
 from tests.devices.test_promises import STRATEGIES, TOLERANCES
 from tests.simulator import simulated, with_simulator
@@ -194,7 +194,7 @@ def test_buffers_are_noted_in_lists_of_one_device_and_type():
     """Only such a list is copied by one kernel. BatchNorm alone has buffers of two types."""
     module = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)).to("simu")
     module.register_buffer("on_host", torch.zeros(2))
-    traces, lists, copy = Traces(module), [], torch._foreach_copy_
+    traces, lists, copy = ModuleSnapshot(module), [], torch._foreach_copy_
     traces.note()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "_foreach_copy_", lambda to, source: lists.append(source) or copy(to, source))

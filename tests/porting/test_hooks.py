@@ -5,7 +5,7 @@ import torch
 
 from structlit import Callback, TaskModule
 from structlit.errors import ConfigurationError
-from structlit.run.renamed import HOOKS
+from structlit.utils.renamed import HOOKS
 from tests.porting import ports
 from tests.porting.both import OURS, THEIRS, fit
 from tests.support.tasks import Classifier, assert_same, engine, loader, weights

@@ -8,8 +8,8 @@ import pytest
 
 from structlit import Callback, Engine
 from structlit.errors import ConfigurationError
-from structlit.run import renamed
 from structlit.run.run import Run
+from structlit.utils import renamed
 from tests.porting import ports
 from tests.porting.both import OURS, THEIRS, fit, floats
 from tests.support.processes import on_ranks

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from structlit import TaskModule
-from structlit.dtensor import whole
+from structlit.distributed.dtensor import whole
 from tests.support.processes import on_ranks
 from tests.support.tasks import assert_same, engine, loader, points
 

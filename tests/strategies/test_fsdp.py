@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from structlit import Callback, Engine, TaskModule
-from structlit.dtensor import is_distributed, split_like, whole
+from structlit.distributed.dtensor import is_distributed, split_like, whole
 from structlit.errors import ConfigurationError
 from structlit.strategies import FSDPStrategy, HSDPStrategy
 from tests.strategies.jobs import Block, Scenarios, Tower, assert_follows, failure, fit, plain_loop, rank, whole_weights

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from structlit import Callback, Engine, TaskModule
-from structlit.dtensor import whole
+from structlit.distributed.dtensor import whole
 
 
 def engine(**options):

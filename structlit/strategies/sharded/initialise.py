@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from structlit.dtensor import is_distributed, rows_of, whole
+from structlit.distributed.dtensor import is_distributed, rows_of, whole
 
 
 class WholeWeights(TorchFunctionMode):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from structlit.distributed import World
-from structlit.dtensor import is_distributed, whole
+from structlit.distributed.dtensor import is_distributed, whole
 from structlit.errors import ConfigurationError
 from structlit.optim.fusing import set_fused
 from structlit.strategies.materialise import materialise

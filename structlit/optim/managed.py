@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.optim import SGD, Optimizer
 
-from structlit.dtensor import local
+from structlit.distributed.dtensor import local
 from structlit.optim import fusing
 from structlit.optim.bare import bare_step
 
 
-class Unit:
+class ManagedOptimizer:
     def __init__(self, name: str, optimizer: Optimizer, scaler: Any, fuse: bool) -> None:
         self.name, self.optimizer = name, optimizer
         self._scaler = scaler

@@ -12,7 +12,7 @@ from structlit.metrics.objects import counts, find_metrics
 _LARGE = 2**16
 
 
-class Traces:
+class ModuleSnapshot:
     """Buffers and metric objects. `note` is cheap enough for every step: large buffers are only watched."""
 
     def __init__(self, module: nn.Module, *, leave_out: Iterable[nn.Module] = (), copy_large: bool = True) -> None:

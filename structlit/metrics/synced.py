@@ -8,7 +8,7 @@ from structlit.metrics.meters import LOSS
 from structlit.metrics.sync import Reading
 
 
-class Board:
+class SyncedMetrics:
     """Identical on every rank."""
 
     def __init__(self) -> None:

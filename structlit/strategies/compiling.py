@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from structlit import rng
+from structlit.devices import rng
 from structlit.errors import warn
 from structlit.metrics.objects import is_collection, is_metric
-from structlit.tree import leaves
+from structlit.utils.tree import leaves
 
 _STATIC_SHAPES = 3
 _SMALLEST_PIECE_MB = 1

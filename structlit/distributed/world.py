@@ -65,8 +65,15 @@ class World:
     pulse: Pulse = field(default_factory=Pulse)
     on_fault: Callable[[BaseException], None] = lambda error: None
     """Tells the rest of the job that this rank has failed. It issues no collective."""
+    before_user_collective: Callable[[], None] = lambda: None
+    """Called where user code is about to wait for the other ranks, which may be waiting for this one elsewhere."""
     _meetings: int = 0
     _thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def data(self) -> "World":
+        """The ranks that see different samples. The order of the data, loss weights and metrics ask these alone."""
+        return self
 
     def barrier(self, what: str = "barrier") -> None:
         self.sum([0.0], what)
