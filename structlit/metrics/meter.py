@@ -1,14 +1,19 @@
 """One logged name on one rank."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from itertools import compress, islice
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from structlit.metrics.objects import State
+from structlit.utils.types import StateDict
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 Weight = float | torch.Tensor
 """A tensor only when it lives on an accelerator, where reading it would stall the step."""
@@ -71,11 +76,11 @@ class Meter:
         self.last_step = -1
         """The step that `self.step` is the total of."""
         self.first_non_finite = math.inf
-        self.metric: Any = None
+        self.metric: Metric | None = None
         self.sealed: list[State] = []
         """States that the metric object held earlier and that still count."""
         self._values: list[Any] = []
-        self._packs: list[Any] = []
+        self._packs: list[float | torch.Tensor] = []
         self._weights: list[Weight] = []
         self._steps: list[int] = []
 
@@ -120,7 +125,7 @@ class Meter:
             first = next(step for step, value in zip(steps, values, strict=True) if not math.isfinite(value))
             self.first_non_finite = min(self.first_non_finite, first)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         self.read()
         return {
             "options": astuple(self.options),
@@ -129,7 +134,7 @@ class Meter:
             "last_step": self.last_step,
         }
 
-    def merge_state(self, state: dict[str, Any]) -> None:
+    def merge_state(self, state: StateDict) -> None:
         self.epoch.merge(*state["epoch"])
         if state["last_step"] > self.last_step:
             self.step, self.last_step = Total(), state["last_step"]
@@ -137,14 +142,14 @@ class Meter:
             self.step.merge(*state["step"])
 
 
-def _numbers(pieces: list[Any]) -> list[float]:
+def _numbers(pieces: Sequence[float | torch.Tensor]) -> list[float]:
     """The numbers in these tensors and plain values, in order. All tensors of one format are read in one copy."""
-    alike: dict[Any, list[torch.Tensor]] = {}
+    alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for piece in pieces:
         if type(piece) is torch.Tensor:
             alike.setdefault(_FORMAT(piece), []).append(piece.reshape(-1))
     copied = {key: iter(torch.cat(tensors).tolist()) for key, tensors in alike.items()}
-    numbers: list[Any] = []
+    numbers: list[float | torch.Tensor] = []
     for piece in pieces:
         numbers += islice(copied[_FORMAT(piece)], piece.numel()) if type(piece) is torch.Tensor else (piece,)
     return list(map(float, numbers))

@@ -1,7 +1,8 @@
 """All that one phase logs on one rank."""
 
 import numbers
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -9,10 +10,14 @@ from torch import Tensor
 from structlit.errors import ConfigurationError, suggest
 from structlit.metrics import objects
 from structlit.metrics.meter import Meter, Options, Weight
+from structlit.utils.torch_private import version_of
+from structlit.utils.types import StateDict
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 LOSS = "<loss>"
 """The meter for the losses that `training_step` returns. No logger or callback sees it."""
-_NOTHING_COPIED = (None, 0, None)
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 
 
@@ -30,69 +35,62 @@ class Meters:
         self.overall = False
         """Whether a value also counts towards its name without the suffix."""
         self.samples = 0
-        self._set_aside: dict[int, tuple[Any, list[objects.State]]] = {}
+        self._set_aside: dict[int, tuple[Metric, list[objects.State]]] = {}
         """Each metric object that `seal` has reset, by identity, and what it held each time."""
-        self._pending: list[tuple[Meter, Any, Any]] = []
-        self._copied: tuple[Any, int, Any] = _NOTHING_COPIED
+        self._pending: list[tuple[Meter, float | Tensor, Weight | None]] = []
+        self._copied: tuple[Tensor, object, Tensor] | None = None
         """The newest logged tensor with a gradient, its version and its copy. It is usually the loss as well."""
 
     def log(
         self,
         name: str,
-        value: Any,
+        value: object,
         prog_bar: bool,
         logger: bool | None,
         on_step: bool | None,
         on_epoch: bool | None,
-        reduce_fx: Any,
+        reduce_fx: object,
         add_suffix: bool,
-        batch_size: Any,
+        batch_size: Weight | None,
     ) -> None:
-        metric = None
         if batch_size is not None and type(batch_size) is not int:
             # It is read many steps later, when the caller may have written over it.
             batch_size = batch_size.detach().clone() if isinstance(batch_size, Tensor) else float(batch_size)
+        metric = None
+        number: float | Tensor | None
         if type(value) is Tensor and not value.ndim:
             # A copy, because `loss += penalty` after logging would change a mere view.
             if value.requires_grad:
-                self._copied = value, value._version, (value := value.detach().clone())
+                number = value.detach().clone()
+                self._copied = value, version_of(value), number
             else:
-                value = value.clone()
+                number = value.clone()
         elif objects.is_metric(value):
-            metric, value = value, value._forward_cache
-            value = value.detach().clone() if isinstance(value, Tensor) and value.ndim == 0 else None
-        elif type(value) is not float:
-            value = _as_number(name, value)
-        if metric is None and not self.suffix and type(name) is str and name in self.meters:
-            self._pending.append((self.meters[name], value, batch_size))
+            metric, number = value, objects.batch_value(value)
+        else:
+            number = value if type(value) is float else _as_number(name, value)
+        if metric is None and number is not None and not self.suffix and type(name) is str and name in self.meters:
+            self._pending.append((self.meters[name], number, batch_size))
             return
         suffixes = ("",) if not (self.suffix and add_suffix) else (self.suffix, "") if self.overall else (self.suffix,)
         for suffix in suffixes:
             meter = self.meters.get(name + suffix) if isinstance(name, str) else None
             if meter is None:
-                options = self._options(name, prog_bar, logger, on_step, on_epoch, reduce_fx, metric, suffix)
+                when_and_how = self._reduction(name, on_step, on_epoch, reduce_fx)
+                to_logger = logger is not False and name not in ("step", "epoch")  # Each row has these two already.
+                options = Options(*when_and_how, prog_bar, to_logger, metric is not None, suffix)
                 meter = self.meters[name + suffix] = Meter(options)
             if metric is not None:
                 meter.metric = metric
-                if value is None or not meter.options.on_step:
-                    continue
-            self._pending.append((meter, value, batch_size))
+            if number is not None and (metric is None or meter.options.on_step):
+                self._pending.append((meter, number, batch_size))
 
-    def _options(
-        self,
-        name: Any,
-        prog_bar: bool,
-        logger: Any,
-        on_step: Any,
-        on_epoch: Any,
-        reduce_fx: Any,
-        metric: Any,
-        suffix: str,
-    ) -> Options:
+    def _reduction(
+        self, name: object, on_step: bool | None, on_epoch: bool | None, reduce_fx: object
+    ) -> tuple[bool, bool, str]:
+        """Whether a new name is reduced for each step and for each epoch, and how."""
         if not isinstance(name, str) or not name:
             raise ConfigurationError(f"self.log needs a name first, but got {name!r}. Use log_dict for a dict.")
-        if name in ("step", "epoch") and logger is not False:
-            logger = False  # Each row has these two already.
         reduce = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
         if reduce is None:
             raise ConfigurationError(
@@ -104,9 +102,7 @@ class Meters:
         on_epoch = not per_step if on_epoch is None else on_epoch
         if not (on_step or on_epoch):
             raise ConfigurationError(f"self.log({name!r}) has neither on_step nor on_epoch. Set one of them.")
-        if not per_step and not on_epoch:
-            on_step, on_epoch = False, True
-        return Options(on_step, on_epoch, reduce, prog_bar, logger is not False, metric is not None, suffix)
+        return (on_step, on_epoch, reduce) if per_step or on_epoch else (False, True, reduce)
 
     def commit(self, weight: Weight, step: int) -> None:
         """Give what has been logged since the last commit its weight, unless it came with a `batch_size`."""
@@ -129,13 +125,14 @@ class Meters:
         meter = self.meters.get(LOSS)
         if meter is None:
             meter = self.meters[LOSS] = Meter(Options(on_step=True, on_epoch=False, logger=False))
-        source, version, copy = self._copied
-        meter.add(copy if source is loss and version == loss._version else loss.detach().clone(), weight, step)
+        copied = self._copied
+        copy = copied[2] if copied and copied[0] is loss and copied[1] == version_of(loss) else loss.detach().clone()
+        meter.add(copy, weight, step)
 
     def discard(self) -> None:
         """Drop what has been logged since the last commit."""
         self._pending.clear()
-        self._copied = _NOTHING_COPIED
+        self._copied = None
 
     def forget(self, step: int) -> None:
         """Drop all that the newest step has logged."""
@@ -145,20 +142,22 @@ class Meters:
 
     def seal(self) -> None:
         """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
-        mine = [m for m in self.meters.values() if m.metric is not None and m.options.suffix in (self.suffix, "")]
-        held: dict[int, tuple[Any, dict[str, Any]]] = {}
-        for meter in mine:
-            parts = objects.find_metrics(meter.metric)
-            meter.sealed.append(state := objects.copy_updates(parts))
-            held |= {id(part): (part, state[path]) for path, part in parts.items()}
-        for meter in mine:
-            meter.metric.reset()
+        logged = []
+        held: dict[int, tuple[Metric, StateDict]] = {}
+        for meter in self.meters.values():
+            if meter.metric is not None and meter.options.suffix in (self.suffix, ""):
+                logged.append(meter.metric)
+                parts = objects.find_metrics(meter.metric)
+                meter.sealed.append(state := objects.copy_updates(parts))
+                held |= {id(part): (part, state[path]) for path, part in parts.items()}
+        for metric in logged:
+            metric.reset()
         for key, (part, own) in held.items():
             # A metric inside another is reset only if the outer one sees to it.
             if not part.update_called:
                 self._set_aside.setdefault(key, (part, []))[1].append({"": own})
 
-    def clear(self) -> list[Any]:
+    def clear(self) -> list["Metric"]:
         """Start afresh. Returns the logged metric objects, holding all loaders' updates, for the caller to reset."""
         for part, states in self._set_aside.values():
             objects.set_merged({"": part}, [*states, objects.copy_updates({"": part})])
@@ -166,7 +165,7 @@ class Meters:
         self.meters, self.agreed, self._set_aside = {}, [], {}
         return logged
 
-    def state_dict(self, attributes: dict[str, Any]) -> dict[str, Any]:
+    def state_dict(self, attributes: Mapping[str, "Metric"]) -> StateDict:
         """`attributes` are the module's metric objects, by path, whose states are saved beside this one."""
         paths = {id(metric): path for path, metric in attributes.items()}
         states = {}
@@ -177,7 +176,7 @@ class Meters:
             states[name] = meter.state_dict() | {"path": path, "sealed": loose}
         return {"meters": states, "samples": self.samples}
 
-    def load_state_dict(self, states: list[dict[str, Any]], attributes: dict[str, Any]) -> None:
+    def load_state_dict(self, states: list[StateDict], attributes: Mapping[str, "Metric"]) -> None:
         """Take over the states of any number of ranks."""
         self.clear()
         self.discard()
@@ -190,7 +189,7 @@ class Meters:
                 meter.sealed += saved["sealed"]
 
 
-def _as_number(name: str, value: Any) -> float | Tensor:
+def _as_number(name: str, value: object) -> float | Tensor:
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.detach().reshape(()).clone()
     if isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):

@@ -4,18 +4,23 @@ torchmetrics takes seconds to import and is never imported here: its objects exi
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from structlit.distributed import gather_ragged
+from structlit.utils.types import StateDict
 
-State = dict[str, dict[str, Any]]
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+State = dict[str, StateDict]
 """For a metric and each metric inside it, by path: its states and its count of updates."""
 _COUNT = "_update_count"
 _SEEN = "_num_vals_seen"
@@ -25,7 +30,7 @@ _EXTREMES = ("min_val", "max_val")
 _FEW = 2**14
 
 
-def is_metric(value: object) -> bool:
+def is_metric(value: object) -> TypeGuard["Metric"]:
     library = sys.modules.get("torchmetrics")
     return library is not None and isinstance(value, library.Metric)
 
@@ -40,25 +45,25 @@ def find_metrics(module: nn.Module) -> dict[str, Any]:
     return {path: part for path, part in module.named_modules() if is_metric(part)}
 
 
-def copy_state(metrics: dict[str, Any]) -> State:
+def copy_state(metrics: Mapping[str, "Metric"]) -> State:
     """All that a checkpoint needs."""
     return _copy_named(metrics, (_COUNT, _SEEN, *_EXTREMES))
 
 
-def copy_updates(metrics: dict[str, Any]) -> State:
+def copy_updates(metrics: Mapping[str, "Metric"]) -> State:
     """What the updates since the last reset have left."""
     return _copy_named(metrics, (_COUNT, _SEEN))
 
 
-def _copy_named(metrics: dict[str, Any], others: tuple[str, ...]) -> State:
+def _copy_named(metrics: Mapping[str, "Metric"], others: tuple[str, ...]) -> State:
     return {
         path: {name: value for name in others if isinstance(value := vars(metric).get(name), int | torch.Tensor)}
-        | {name: _copy(getattr(metric, name)) for name in metric._defaults}
+        | {name: _copy(value) for name, value in live_states(metric).items()}
         for path, metric in metrics.items()
     }
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: torch.Tensor | list[object]) -> torch.Tensor | list[object]:
     # Updates add to tensors in place, but only append to lists.
     return value.detach().clone() if isinstance(value, torch.Tensor) else list(value)
 
@@ -67,13 +72,13 @@ def on_device(state: State, device: torch.device | str) -> State:
     return {path: {name: _move(value, device, device) for name, value in own.items()} for path, own in state.items()}
 
 
-def _move(value: Any, device: torch.device | str, of_lists: torch.device | str) -> Any:
+def _move(value: object, device: torch.device | str, of_lists: torch.device | str) -> object:
     if isinstance(value, list):
         return [_move(item, of_lists, of_lists) for item in value]
     return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def set_state(metrics: dict[str, Any], state: State) -> None:
+def set_state(metrics: Mapping[str, "Metric"], state: State) -> None:
     for path, metric in metrics.items():
         for name, value in state.get(path, {}).items():
             setattr(metric, name, value)
@@ -85,15 +90,28 @@ def forget_results(module: nn.Module) -> None:
     set_state(find_metrics(module), {})
 
 
-def counts(metric: Any) -> dict[str, int]:
+def batch_value(metric: "Metric") -> torch.Tensor | None:
+    """A copy of what its last `forward` returned, if that was one number."""
+    value: object = metric._forward_cache
+    return value.detach().clone() if isinstance(value, torch.Tensor) and value.ndim == 0 else None
+
+
+def live_states(metric: "Metric") -> dict[str, torch.Tensor | list[object]]:
+    """The metric's own states, not copied."""
+    return {name: getattr(metric, name) for name in metric._defaults}
+
+
+def counts(metric: "Metric") -> dict[str, int]:
     return {name: vars(metric)[name] for name in (_COUNT, _SEEN) if name in vars(metric)}
 
 
-def set_merged(metrics: dict[str, Any], states: list[State]) -> None:
+def set_merged(metrics: Mapping[str, "Metric"], states: list[State]) -> None:
     """Give each metric the state that it would have after seeing the data behind all of `states`."""
     for path, metric in metrics.items():
         devices = metric.device, "cpu" if metric.compute_on_cpu else metric.device
-        parts = [{name: _move(value, *devices) for name, value in s[path].items()} for s in states if path in s]
+        parts: list[StateDict] = [
+            {name: _move(value, *devices) for name, value in s[path].items()} for s in states if path in s
+        ]
         used = [part for part in parts if part[_COUNT] or part.get(_SEEN)] or parts[:1]
         if not used:
             metric.reset()
@@ -105,7 +123,7 @@ def set_merged(metrics: dict[str, Any], states: list[State]) -> None:
         set_state({path: metric}, {path: used[0] | merged | {_COUNT: sum(part[_COUNT] for part in used)}})
 
 
-def _merge(values: list[Any], reduction: Any, default: Any) -> Any:
+def _merge(values: list[Any], reduction: str | Callable[[torch.Tensor], object] | None, default: object) -> object:
     if len(values) == 1:
         return values[0]
     if isinstance(values[0], list):
@@ -115,7 +133,7 @@ def _merge(values: list[Any], reduction: Any, default: Any) -> Any:
     if reduction is None and isinstance(default, torch.Tensor):
         values = [_as_declared(value, default.shape) for value in values]
     stacked = torch.stack(torch.broadcast_tensors(*values))
-    return stacked if reduction is None else reduction(stacked)
+    return reduction(stacked) if callable(reduction) else stacked
 
 
 def _as_declared(state: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -123,14 +141,14 @@ def _as_declared(state: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return state.view(shape) if state.ndim == 0 and shape.numel() == 1 else state
 
 
-def counters(metric: Any) -> list[float] | None:
+def counters(metric: "Metric") -> list[float] | None:
     """The metric's states as a few numbers that add up over ranks; None if they are of another kind, or many."""
     numbers: list[float] = []
     for part in find_metrics(metric).values():
         numbers.append(part._update_count)
         for name, default in part._defaults.items():
             state, summed = getattr(part, name), getattr(part._reductions[name], "__name__", "") == "dim_zero_sum"
-            if not (summed and isinstance(state, torch.Tensor) and state.shape == default.shape):
+            if not (summed and isinstance(state, torch.Tensor) and state.shape == getattr(default, "shape", None)):
                 return None
             if state.is_complex() or len(numbers) + state.numel() > _FEW:
                 return None
@@ -138,7 +156,7 @@ def counters(metric: Any) -> list[float] | None:
     return numbers
 
 
-def from_counters(metric: Any, numbers: list[float]) -> State:
+def from_counters(metric: "Metric", numbers: list[float]) -> State:
     rest, state = iter(numbers), State()
     for path, part in find_metrics(metric).items():
         state[path] = {_COUNT: int(next(rest))}
@@ -151,7 +169,7 @@ def from_counters(metric: Any, numbers: list[float]) -> State:
     return state
 
 
-def compute_merged(metric: Any, states: list[State]) -> Any:
+def compute_merged(metric: "Metric", states: list[State]) -> object:
     """What the metric gives for all of `states`, with no collective and no change to the metric."""
     metrics = find_metrics(metric)
     own, syncs = copy_updates(metrics), [(part, part._to_sync) for part in metrics.values()]
@@ -171,7 +189,7 @@ def safe_syncing(module: nn.Module) -> Iterator[None]:
     """For users who call `compute` themselves: torchmetrics' own gather aborts when a rank has seen no sample."""
     changed = [metric for metric in find_metrics(module).values() if metric.dist_sync_fn is None]
     for metric in changed:
-        shapes: set[Any] = {getattr(default, "shape", None) for default in metric._defaults.values()}
+        shapes = {getattr(default, "shape", torch.Size()) for default in metric._defaults.values()}
         stacks = None in metric._reductions.values() and len(shapes) == 1 and all(shapes)
         metric.dist_sync_fn = partial(_gather_unstacked, shapes.pop()) if stacks else gather_ragged
     try:
@@ -181,7 +199,7 @@ def safe_syncing(module: nn.Module) -> Iterator[None]:
             metric.dist_sync_fn = None
 
 
-def _gather_unstacked(shape: torch.Size, tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+def _gather_unstacked(shape: torch.Size, tensor: torch.Tensor, group: ProcessGroup | None = None) -> list[torch.Tensor]:
     """Merged states that have no reduction, such as Pearson's, are a stack. Each layer counts as one more rank."""
     parts = gather_ragged(_as_declared(tensor, shape), group)
     return [layer for part in parts for layer in (part.unbind() if part.shape[1:] == shape else [part])]

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from structlit.distributed import World
 from structlit.errors import ConfigurationError, NonFiniteError
 from structlit.metrics import objects
-from structlit.metrics.meter import Meter, Total
+from structlit.metrics.meter import Meter, Options, Total
 from structlit.metrics.meters import LOSS, Meters
 
 
@@ -48,7 +47,7 @@ def _running_readings(chosen: dict[str, Meter], world: World, step: int) -> list
     lacking = world.max([numbers is None for numbers in mine.values()], "metric sync")
     readings, others = [], {}
     for (name, meter), lacks in zip(chosen.items(), lacking, strict=True):
-        if lacks:
+        if lacks or meter.metric is None:
             others[name] = meter
             continue
         state = objects.from_counters(meter.metric, world.sum(mine[name] or [], "metric sync"))
@@ -88,7 +87,7 @@ def _agree(meters: Meters, world: World) -> dict[str, int]:
             )
         if not unknown:
             return {name: int(step) for name, step in zip(meters.agreed, steps, strict=True)}
-        names: dict[str, Any] = {}
+        names: dict[str, Options] = {}
         for theirs in world.all_gather({n: meter.options for n, meter in meters.meters.items()}, "metric names"):
             names = names | theirs | names
         for name, options in names.items():
@@ -130,7 +129,8 @@ def _object_readings(chosen: dict[str, Meter], world: World, kind: str, step: in
     ]
 
 
-def _compute(name: str, meter: Meter, states: list[objects.State]) -> Any:
+def _compute(name: str, meter: Meter, states: list[objects.State]) -> object:
+    assert meter.metric is not None
     try:
         return objects.compute_merged(meter.metric, states)
     except RuntimeError as error:
@@ -142,7 +142,7 @@ def _compute(name: str, meter: Meter, states: list[objects.State]) -> Any:
         ) from error
 
 
-def _scalars(name: str, result: Any) -> dict[str, float]:
+def _scalars(name: str, result: object) -> dict[str, float]:
     parts = {f"/{key}": value for key, value in result.items()} if isinstance(result, Mapping) else {"": result}
     numbers = {
         key: float(value)

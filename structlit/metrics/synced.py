@@ -1,11 +1,10 @@
 """The synced values of a run, as callbacks, loggers and the progress bar see them."""
 
-from typing import Any
-
 import torch
 
 from structlit.metrics.meters import LOSS
 from structlit.metrics.sync import Reading
+from structlit.utils.types import StateDict
 
 
 class SyncedMetrics:
@@ -45,7 +44,7 @@ class SyncedMetrics:
             self._tensors = {n: torch.tensor(v, dtype=torch.float64, device="cpu") for n, v in self.values.items()}
         return self._tensors
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "values": dict(self.values),
             "steps": dict(self.steps),
@@ -54,6 +53,6 @@ class SyncedMetrics:
             "loss": self.loss,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.values, self.steps, self.bar = dict(state["values"]), dict(state["steps"]), dict(state["bar"])
         self.summaries, self.loss, self._tensors = set(state["summaries"]), state["loss"], None

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer, lr_scheduler
 
 from structlit.errors import ConfigurationError, suggest, warn
+from structlit.optim.torch_private import inner_schedulers
 from structlit.utils.checks import check_choice, check_whole
+from structlit.utils.types import StateDict
 
 _FORMS = (
     'Return an optimizer, {"optimizer": ..., "lr_scheduler": ...}, ([optimizers], [schedulers]), '
@@ -17,9 +19,18 @@ _FORMS = (
 _PER_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
 
+class Scheduler(Protocol):
+    """What the Engine uses of a scheduler, which need not be one of torch's. The module calls its `step`."""
+
+    optimizer: Optimizer
+
+    def state_dict(self) -> StateDict: ...
+    def load_state_dict(self, state: StateDict, /) -> None: ...
+
+
 @dataclass(eq=False)
 class Schedule:
-    scheduler: Any
+    scheduler: Scheduler
     interval: str = "epoch"
     frequency: int = 1
     monitor: str | None = None
@@ -29,11 +40,11 @@ class Schedule:
     interval_given: bool = field(default=False, init=False)
 
 
-def read_optimizers(returned: Any) -> tuple[dict[str, Optimizer], list[Schedule]]:
+def read_optimizers(returned: object) -> tuple[dict[str, Optimizer], list[Schedule]]:
     """The optimizers by name (unnamed ones are "0", "1", ...) and their schedules."""
     if returned is None or (isinstance(returned, list | tuple | dict) and not returned):
         raise ConfigurationError(f"configure_optimizers is missing or returned no optimizer. {_FORMS}")
-    loose: list[Any] = []
+    loose: list[object] = []
     if isinstance(returned, list | tuple) and len(returned) == 2 and isinstance(returned[0], list | tuple):
         returned, schedulers = returned
         loose = list(schedulers) if isinstance(schedulers, list | tuple) else [schedulers]
@@ -64,8 +75,8 @@ def read_optimizers(returned: Any) -> tuple[dict[str, Optimizer], list[Schedule]
     return optimizers, schedules
 
 
-def _schedule(entry: Any, monitor: str | None) -> Schedule:
-    options = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
+def _schedule(entry: object, monitor: str | None) -> Schedule:
+    options: dict[str, Any] = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
     _check_keys("An lr_scheduler dict", options, tuple(each.name for each in fields(Schedule) if each.init))
     scheduler = options.get("scheduler")
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
@@ -95,7 +106,7 @@ def check_automatic(schedules: list[Schedule], max_epochs: int, total_steps: flo
         fix = (
             'Return "lr_scheduler": {"scheduler": ..., "interval": "step"}, or say "interval": "epoch" if you mean it.'
         )
-        parts = getattr(scheduler, "_schedulers", [scheduler])
+        parts = inner_schedulers(scheduler)
         if any(isinstance(p, _PER_STEP) and getattr(p, "total_steps", None) != max_epochs for p in parts):
             raise ConfigurationError(f"{kind} steps once per batch, but is left on the per-epoch default. {fix}")
         span = max(getattr(p, name, 0) for p in parts for name in ("T_max", "total_iters"))
@@ -103,7 +114,7 @@ def check_automatic(schedules: list[Schedule], max_epochs: int, total_steps: flo
             warn(f"{kind} spans {span} steps, the whole run, but is left to step once per epoch. {fix}")
 
 
-def _check_keys(what: str, entry: Mapping[str, Any], known: tuple[str, ...]) -> None:
+def _check_keys(what: str, entry: Mapping[str, object], known: tuple[str, ...]) -> None:
     for key in entry:
         if key not in known:
             raise ConfigurationError(f"{what} has the unknown key {key!r}. {suggest(key, known)}")

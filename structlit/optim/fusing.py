@@ -4,6 +4,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from structlit.devices import device_for
+from structlit.optim.torch_private import mark_skips_on_device
 
 
 def fuse(optimizer: Optimizer) -> bool:
@@ -24,8 +25,7 @@ def set_fused(optimizer: Optimizer, fused: bool) -> None:
     # The defaults too, for groups that are added later.
     for group in (optimizer.defaults, *optimizer.param_groups):
         group["fused"] = fused or None
-    # The kernel can skip a step on the device, which spares the fp16 scaler from reading its overflow flag.
-    optimizer._step_supports_amp_scaling = fused  # type: ignore[attr-defined]
+    mark_skips_on_device(optimizer, fused)
 
 
 def _suits_kernel(optimizer: Optimizer, parameter: torch.Tensor) -> bool:

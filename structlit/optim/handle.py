@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 from torch.optim import Optimizer
 
 from structlit.optim.managed import ManagedOptimizer
+from structlit.optim.torch_private import mark_tracked
 
 
 class Stepper(Protocol):
-    def step(self, unit: ManagedOptimizer, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any: ...
-    def toggled(self, optimizer: Any) -> AbstractContextManager[None]: ...
+    def step(
+        self, unit: ManagedOptimizer, closure: Callable[[], object] | None, options: dict[str, object]
+    ) -> object: ...
+    def toggled(self, optimizer: "OptimizerHandle") -> AbstractContextManager[None]: ...
 
 
 class OptimizerHandle:
@@ -24,11 +27,11 @@ class OptimizerHandle:
     def __init__(self, stepper: Stepper, unit: ManagedOptimizer) -> None:
         vars(self).update(_stepper=stepper, _unit=unit, optimizer=unit.optimizer)
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def step(self, closure: Callable[[], object] | None = None, **options: object) -> Any:
         return self._stepper.step(self._unit, closure, options)
 
     # A scheduler that is built on the handle would otherwise wrap it, to learn what `ManagedOptimizer.skip` tells it.
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    mark_tracked(step)
 
     def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
         """`toggle_optimizer` for the length of a block. Gradients are averaged whatever `sync_grad` says."""
@@ -42,10 +45,10 @@ class OptimizerHandle:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.optimizer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.optimizer, name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.optimizer.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:

@@ -8,18 +8,18 @@ from torch.optim import SGD, Optimizer
 
 from structlit.distributed.dtensor import local
 from structlit.optim import fusing
-from structlit.optim.bare import bare_step
+from structlit.optim.torch_private import fast_step, mark_stepped
+from structlit.utils.torch_private import foreach_mul
 
 
 class ManagedOptimizer:
-    def __init__(self, name: str, optimizer: Optimizer, scaler: Any, fuse: bool) -> None:
+    def __init__(self, name: str, optimizer: Optimizer, scaler: torch.amp.GradScaler | None, fuse: bool) -> None:
         self.name, self.optimizer = name, optimizer
         self._scaler = scaler
-        fused = fuse and fusing.fuse(optimizer)
-        self._sgd = type(optimizer) is SGD and bool(optimizer.param_groups[0].get("fused"))
+        self._may_be_sparse = fuse and fusing.fuse(optimizer)
+        self._fused_sgd = type(optimizer) is SGD and bool(optimizer.param_groups[0].get("fused"))
         self._own_zero_grad = type(optimizer).zero_grad is not Optimizer.zero_grad
-        self._unchecked = fused
-        self._bare_step = bare_step(optimizer)
+        self._fast_step = fast_step(optimizer)
         self._unscaled = False
         self.item_weight: float | None = None
         """The weight that a micro-batch is expected to have. Every rank scales its losses by the same one."""
@@ -49,58 +49,57 @@ class ManagedOptimizer:
 
     def clip(self, limit: float, algorithm: str | None) -> None:
         self.unscale()
+        gradients = self.gradients()
         if algorithm == "value":
-            for gradient in self.gradients():
+            for gradient in gradients:
                 local(gradient).clamp_(-limit, limit)
-        elif any(gradient.is_sparse for gradient in self.gradients()):
-            self._clip_sparse(limit)
+        elif any(gradient.is_sparse for gradient in gradients):
+            norm = torch.nn.utils.get_total_norm([stored_values(gradient) for gradient in gradients])
+            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for gradient in gradients:
+                gradient.mul_(factor)
         else:
             torch.nn.utils.clip_grad_norm_(self.parameters(), limit)
-
-    def _clip_sparse(self, limit: float) -> None:
-        dense = [stored_values(g) for g in self.gradients()]
-        factor = (limit / (torch.nn.utils.get_total_norm(dense) + 1e-6)).clamp(max=1.0)
-        for gradient in self.gradients():
-            gradient.mul_(factor)
 
     def gradients_finite(self) -> bool:
         """For this rank's share of them. It reads from the device."""
         parts = [local(stored_values(g)) for g in self.gradients()]
         return not parts or bool(torch.stack([part.isfinite().all() for part in parts]).all())
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._unchecked:
-            self._check_gradients()
-        if self._sgd:
+    def step(self, *args: Any, **kwargs: Any) -> object:
+        if self._may_be_sparse:
+            self._unfuse_if_sparse()
+        if self._fused_sgd:
             fusing.start_momentum(self.optimizer)
         if self._scaler is None:
             return (
-                self._bare_step() if self._bare_step and not (args or kwargs) else self.optimizer.step(*args, **kwargs)
+                self._fast_step() if self._fast_step and not (args or kwargs) else self.optimizer.step(*args, **kwargs)
             )
         result = self._scaler.step(self.optimizer, *args, **kwargs)
         self.end_scaled_step()
         return result
 
     def end_scaled_step(self) -> None:
+        assert self._scaler is not None
         self._scaler.update()
         self.skip()
 
     def skip(self) -> None:
         """Count a step as taken, or a scheduler would warn that it runs before the optimizer."""
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self.optimizer)
         self._unscaled = False
 
-    def _check_gradients(self) -> None:
+    def _unfuse_if_sparse(self) -> None:
         """Only a backward pass shows whether gradients are sparse, which the kernel cannot take."""
-        self._unchecked = False
+        self._may_be_sparse = False
         if any(gradient.is_sparse for gradient in self.gradients()):
-            self._sgd = False
+            self._fused_sgd = False
             fusing.set_fused(self.optimizer, False)
 
 
 def multiply_gradients(parameters: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:
     if gradients := [local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
-        torch._foreach_mul_(gradients, factor)
+        foreach_mul(gradients, factor)
 
 
 def stored_values(gradient: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +10,8 @@ from torch import nn
 from structlit.devices import device_for
 from structlit.errors import ConfigurationError, NonFiniteError
 from structlit.metrics.objects import is_metric
+from structlit.utils.torch_private import convert_own_tensors
+from structlit.utils.types import StateDict
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _TRUE = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -43,17 +44,17 @@ class Precision:
         for part in module.modules():
             # A running sum in bfloat16 stops growing at 256, so metric objects never go down.
             if not is_metric(part):
-                part._apply(lambda t: t.to(self.dtype) if t.is_floating_point() else t, recurse=False)
+                convert_own_tensors(part, lambda t: t.to(self.dtype) if t.is_floating_point() else t)
             elif self.dtype == torch.float64:
-                part.set_dtype(torch.float64)  # type: ignore[operator]
+                part.set_dtype(torch.float64)
 
-    def context(self, cache: bool = True) -> AbstractContextManager[Any]:
+    def context(self, cache: bool = True) -> AbstractContextManager[object]:
         """The context that a step runs in. Without `cache`, weights may be updated inside it."""
         if self.autocast_dtype is not None:
             return torch.autocast(self._device_type, self.autocast_dtype, cache_enabled=cache)
         return _NOTHING if self.dtype is None else _default_dtype(self.dtype)
 
-    def outside(self) -> AbstractContextManager[Any]:
+    def outside(self) -> AbstractContextManager[object]:
         """For a backward pass or an update that a step asks for from inside `context`."""
         return _NOTHING if self.autocast_dtype is None else torch.autocast(self._device_type, enabled=False)
 
@@ -65,10 +66,10 @@ class Precision:
                 'steps are all being skipped. Look for a sqrt, log or division at 0, or use precision="bf16-mixed".'
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {} if self.scaler is None else self.scaler.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if self.scaler is not None and state:
             self.scaler.load_state_dict(state)
 

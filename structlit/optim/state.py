@@ -1,7 +1,6 @@
 """Optimizer state keyed by parameter name, so that it means the same under every strategy."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +9,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from structlit.distributed.dtensor import is_distributed
 from structlit.errors import CheckpointError
+from structlit.optim.configure import Scheduler
 from structlit.optim.managed import parameters_of
+from structlit.utils.types import StateDict
 from structlit.utils.weights import clean_name
 
 KERNEL_OPTIONS = ("fused", "foreach", "capturable")
@@ -24,7 +25,7 @@ def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
     return [names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)]
 
 
-def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_state(module: nn.Module, optimizer: Optimizer) -> StateDict:
     names, state = parameter_names(module, optimizer), optimizer.state_dict()
     parameters = parameters_of(optimizer)
     return state | {
@@ -38,9 +39,9 @@ def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 def load_optimizer_state(
     module: nn.Module,
     optimizer: Optimizer,
-    state: dict[str, Any],
+    state: StateDict,
     keeps: Callable[[torch.Tensor], bool],
-    weights: Mapping[str, Any],
+    weights: Mapping[str, object],
 ) -> None:
     """Load the state of the parameters that this rank `keeps`. `weights` are those that were saved with it."""
     _add_later_groups(module, optimizer, state["param_groups"])
@@ -71,13 +72,13 @@ def load_optimizer_state(
     for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
         if index in own:
             same_format = getattr(weights.get(name), "dtype", parameter.dtype) == parameter.dtype
-            _refit(optimizer.state[parameter], own[index] if same_format else {}, parameter)
+            _restore_format(optimizer.state[parameter], own[index] if same_format else {}, parameter)
     with torch.no_grad():
         for name, value in state.get("outside", {}).items():
             parameters[place[name]].copy_(value)
 
 
-def _refit(loaded: dict[Any, Any], saved: dict[Any, Any], parameter: torch.Tensor) -> None:
+def _restore_format(loaded: StateDict, saved: StateDict, parameter: torch.Tensor) -> None:
     """torch casts what it loads to the parameter's dtype, and leaves it in the file's memory format.
 
     The first would round an optimizer's float32 state of a bfloat16 weight. The second breaks the fused kernels, which
@@ -94,7 +95,7 @@ def _refit(loaded: dict[Any, Any], saved: dict[Any, Any], parameter: torch.Tenso
         loaded[key] = value
 
 
-def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[StateDict]) -> None:
     """Groups that a hook added during the saved run, as fine-tuning does when it unfreezes layers."""
     parameters = {clean_name(name): parameter for name, parameter in module.named_parameters()}
     present = set(parameter_names(module, optimizer))
@@ -103,13 +104,13 @@ def _add_later_groups(module: nn.Module, optimizer: Optimizer, saved: list[dict[
             optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})
 
 
-def scheduler_state(scheduler: Any) -> dict[str, Any]:
+def scheduler_state(scheduler: Scheduler) -> StateDict:
     """A scheduler that holds another, as a warm-up may hold what follows it, has that object in its `state_dict`."""
     state = scheduler.state_dict()
     return {key: scheduler_state(value) if isinstance(value, LRScheduler) else value for key, value in state.items()}
 
 
-def load_scheduler_state(scheduler: Any, state: dict[str, Any]) -> None:
+def load_scheduler_state(scheduler: Scheduler, state: StateDict) -> None:
     inner = {key: value for key, value in scheduler.state_dict().items() if isinstance(value, LRScheduler)}
     for key in inner.keys() & state.keys():
         load_scheduler_state(inner[key], state[key])

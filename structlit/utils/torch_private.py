@@ -5,11 +5,15 @@ Every name is looked up when it is used, so importing this file depends on none 
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from operator import attrgetter
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import nn
 
 from structlit.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm
 
 _BATCH_NORMS = (
     nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm,
@@ -47,7 +51,7 @@ def is_norm_layer(module: nn.Module) -> bool:
     return isinstance(module, getattr(nn.modules.batchnorm, "_NormBase", None) or _BATCH_NORMS + _INSTANCE_NORMS)
 
 
-def is_batch_norm(module: nn.Module) -> bool:
+def is_batch_norm(module: nn.Module) -> TypeGuard["_BatchNorm"]:
     return isinstance(module, getattr(nn.modules.batchnorm, "_BatchNorm", _BATCH_NORMS))
 
 
