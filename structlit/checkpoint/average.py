@@ -1,11 +1,11 @@
 """The moving average of the weights in a checkpoint, which is what everything but a resume uses."""
 
-from typing import Any
+from structlit.utils.types import StateDict
 
 EMA_KEY = "EMA"
 
 
-def use_average(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+def use_average(checkpoint: StateDict) -> StateDict | None:
     """Put the average, if there is one, in the place of the checkpoint's weights. Returns the ones it replaced."""
     average = checkpoint.get("callbacks", {}).get(EMA_KEY, {}).get("average")
     if not average:

@@ -5,14 +5,12 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
-from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, Manifest, read_manifest
+from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, Manifest, Receipt, read_manifest
 from structlit.errors import DamagedCheckpointError
 from structlit.storage import Location
 
-Receipt = dict[str, Any]
-"""A file's `size` and `sha256`."""
 _DATA_FILE = re.compile(r"(model|optimizers|state|ranks|(model|state)-shard-\d+)\.pt")
 
 
@@ -27,7 +25,7 @@ class _Hashing:
         self._file, self._on_chunk, self.digest, self.size = file, on_chunk, hashlib.sha256(), 0
         self.error: BaseException | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data).cast("B")
         # In chunks, because a remote file copies what it is given while holding the GIL.
         for start in range(0, len(view) if self.error is None else 0, self._CHUNK):
@@ -65,7 +63,7 @@ def begin(folder: Location, run_id: str) -> None:
 
 
 def write_file(
-    file: Location, save: Callable[[Any], object], on_chunk: Callable[[bool], None] = lambda _: None
+    file: Location, save: Callable[[_Hashing], object], on_chunk: Callable[[bool], None] = lambda _: None
 ) -> Receipt:
     """`on_chunk` is told whether storage itself, and not just a buffer, has taken more."""
     with file.writing() as raw:

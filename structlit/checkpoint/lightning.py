@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
-from structlit.checkpoint import inert
+from structlit.checkpoint import unpickling
 from structlit.checkpoint.manifest import MANIFEST, Manifest
-from structlit.checkpoint.plain import OWN, NotPlain, encode
+from structlit.checkpoint.plain import OWN, NotPlain, Path, encode
 from structlit.errors import CheckpointError, warn
 from structlit.storage import Location, first_contact, retrying
+from structlit.utils.types import StateDict
 
 LIGHTNING = "lightning"
 """The `strategy` in the manifest that stands in for such a file's."""
+WEIGHT_KEYS = ("state_dict", "model", "model_state_dict")
+"""Where training programs put the weights in a file that holds more."""
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -34,11 +37,11 @@ def stand_in_manifest(seed: int | None = None) -> Manifest:
     )  # fmt: skip
 
 
-def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
+def read_lightning(file: Location, patience: float | None) -> StateDict:
     """The file as an encoded checkpoint of weights. What training needs is left in it, in Lightning's layout."""
     data = retrying(file.read, "read", file, patience)
     with _reading(file):
-        state, left_out = _plain_parts(_checked(inert.load(data), file), file)
+        state, left_out = _plain_parts(_checked(unpickling.load(data), file), file)
     unsaved = [path[1] for path in left_out if path[0] == "hyper_parameters" and len(path) == 2]
     others = {path: kind for path, kind in left_out.items() if path[0] not in _HYPERPARAMETERS or len(path) == 1}
     if others:
@@ -47,7 +50,7 @@ def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
     # LightningCLI adds names of its own, and "kwargs" is Lightning's word for no single argument.
     hparams = state.get("hyper_parameters", {})
     name = state.get("hparams_name")
-    plain: dict[str, Any] = encode(
+    return encode(
         state
         | {
             "hyper_parameters": {k: v for k, v in hparams.items() if k not in ("_instantiator", "_class_path")},
@@ -58,15 +61,13 @@ def read_lightning(file: Location, patience: float | None) -> dict[str, Any]:
             "callbacks": state.get("callbacks", {}),
         }
     )
-    return plain
 
 
-def read_weights(data: bytes, file: Location) -> Any:
+def read_weights(data: bytes, file: Location) -> object:
     """The weights in a `.ckpt`, whatever else it holds. Other programs use that ending for other layouts."""
     with _reading(file):
-        content = inert.load(data)
-        keys = ("state_dict", "model", "model_state_dict")
-        weights = next((content[key] for key in keys if isinstance(content.get(key), dict)), content)
+        content: Any = unpickling.load(data)  # `_reading` explains the error that anything but a dict raises.
+        weights = next((content[key] for key in WEIGHT_KEYS if isinstance(content.get(key), dict)), content)
         return _plain_parts({"state_dict": weights}, file)[0]["state_dict"]
 
 
@@ -87,7 +88,7 @@ def _reading(file: Location) -> Iterator[None]:
         ) from error
 
 
-def _checked(content: Any, file: Location) -> dict[str, Any]:
+def _checked(content: object, file: Location) -> StateDict:
     if not isinstance(content, dict) or not isinstance(content.get("state_dict"), dict):
         raise CheckpointError(
             f'{file} is no Lightning checkpoint: it has no "state_dict". If it holds bare weights, use '
@@ -96,12 +97,12 @@ def _checked(content: Any, file: Location) -> dict[str, Any]:
     return content
 
 
-def _plain_parts(content: dict[str, Any], file: Location) -> tuple[dict[str, Any], dict[tuple[Any, ...], str]]:
+def _plain_parts(content: StateDict, file: Location) -> tuple[StateDict, dict[Path, str]]:
     """All that is data, and the class at each place that is not. One odd entry must not cost the weights."""
-    left_out: dict[tuple[Any, ...], str] = {}
+    left_out: dict[Path, str] = {}
 
-    def entries(mapping: dict[Any, Any], path: tuple[Any, ...]) -> dict[Any, Any]:
-        kept: dict[Any, Any] = {}
+    def entries(mapping: StateDict, path: Path) -> StateDict:
+        kept: StateDict = {}
         for key, value in mapping.items():
             try:
                 if not path and key in (*_HYPERPARAMETERS, "callbacks") and isinstance(value, dict):
@@ -109,7 +110,7 @@ def _plain_parts(content: dict[str, Any], file: Location) -> tuple[dict[str, Any
                 elif not path and key == "lr_schedulers":
                     kept[key] = [entries(each, (key, index)) for index, each in enumerate(value)]
                 else:
-                    kept[inert.rebuild(key)] = inert.rebuild(value)
+                    kept[unpickling.rebuild(key)] = unpickling.rebuild(value)
             except NotPlain as error:
                 left_out[(*path, key)] = str(error)
         return kept
@@ -123,7 +124,7 @@ def _plain_parts(content: dict[str, Any], file: Location) -> tuple[dict[str, Any
     return state, left_out
 
 
-def _steps(state: dict[str, Any]) -> int:
+def _steps(state: StateDict) -> int:
     """In manual optimization Lightning counts each optimizer's updates, and we count batches."""
     loop = state.get("loops", {}).get("fit_loop", {})
     manual = loop.get("epoch_loop.manual_optimization.optim_step_progress", {}).get("total", {}).get("completed")

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from structlit.errors import CheckpointError, DamagedCheckpointError, too_new
 from structlit.storage import Location
@@ -14,6 +15,13 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "UNFINISHED"
 """A file, holding the run's id, that is in a folder while it is being written or deleted."""
+
+
+class Receipt(TypedDict):
+    """What was written to a file."""
+
+    size: int
+    sha256: str
 
 
 @dataclass(kw_only=True)
@@ -32,8 +40,7 @@ class Manifest:
     metrics: dict[str, float] = field(default_factory=dict)
     best: dict[str, Any] | None = None
     """The `monitor`, `score` and `sequence` of the run's best checkpoint when this one was written."""
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each file's `size` and `sha256`."""
+    files: dict[str, Receipt] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         body = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -53,7 +60,7 @@ def read_manifest(folder: Location) -> Manifest:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedCheckpointError(f"{file} is damaged: it is not a readable manifest ({error}).") from None
     # Before the checksum, which a later format may compute differently.
-    if isinstance(version, int) and version > FORMAT_VERSION and not _is_flipped(body, checksum):
+    if isinstance(version, int) and version > FORMAT_VERSION and not _is_flipped(version, body, checksum):
         writer = f"It was written by structlit {body.get('structlit_version')}."
         raise CheckpointError(f"{too_new(folder, 'checkpoint', version, FORMAT_VERSION)} {writer}")
     if checksum != _digest(body):
@@ -65,11 +72,11 @@ def read_manifest(folder: Location) -> Manifest:
     return Manifest(**{f.name: body[f.name] for f in fields(Manifest)})
 
 
-def _is_flipped(body: dict[str, Any], checksum: object) -> bool:
+def _is_flipped(version: int, body: dict[str, object], checksum: object) -> bool:
     """Whether the version is ours with one bit flipped, as the checksum proves."""
-    one_bit = (body["format_version"] ^ FORMAT_VERSION).bit_count() == 1
-    return bool(one_bit and checksum == _digest(body | {"format_version": FORMAT_VERSION}))
+    one_bit = (version ^ FORMAT_VERSION).bit_count() == 1
+    return one_bit and checksum == _digest(body | {"format_version": FORMAT_VERSION})
 
 
-def _digest(body: dict[str, Any]) -> str:
+def _digest(body: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

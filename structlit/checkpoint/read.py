@@ -16,18 +16,18 @@ from structlit.checkpoint.snapshot import OWN_FILES, STATE, shard_file
 from structlit.errors import CheckpointError, DamagedCheckpointError, nearest
 from structlit.storage import Location, first_contact, retrying
 from structlit.storage.layout import CHECKPOINTS
+from structlit.utils.types import StateDict
 
 
 @dataclass
 class Checkpoint:
     folder: Location
     manifest: Manifest
-    _plain: dict[str, Any]
+    _plain: StateDict
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         """The checkpoint as hooks see it. Each call gives containers of its own, which the caller may change."""
-        state: dict[str, Any] = decode(self._plain)
-        return state
+        return decode(self._plain)
 
 
 def read_checkpoint(
@@ -69,7 +69,7 @@ def read_checkpoint(
     return Checkpoint(folder, manifest, plain)
 
 
-def load_tensors(data: bytes, source: Location) -> Any:
+def load_tensors(data: bytes, source: Location) -> object:
     try:
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

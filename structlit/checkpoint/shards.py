@@ -1,24 +1,41 @@
 """A tensor that is split over ranks is stored as ranges of rows, which any other split can be cut from."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypedDict, final
 
 import torch
 
 from structlit.checkpoint.plain import Path
-from structlit.distributed.dtensor import from_rows, is_distributed, rows_of, whole
+from structlit.distributed.dtensor import from_rows, rows_of, whole
 from structlit.errors import CheckpointError
+from structlit.utils.types import StateDict
 
-Piece = dict[str, Any]
-"""`path` in the checkpoint, the whole tensor's `shape`, the first row's index as `start`, and the rows as `data`.
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-Or `path` and an `outline`: the entries that one rank alone has in a dict, with None in place of each tensor.
-"""
-Template = Callable[[Path, tuple[int, ...]], Any]
+Template = Callable[[Path, tuple[int, ...]], "DTensor | None"]
 """For a tensor in a checkpoint: a distributed tensor that it is to be split like, or None to get it whole."""
 
 
-def outlines(tree: dict[Any, Any], is_own: Callable[[Path], bool], path: Path = ()) -> list[Piece]:
+@final
+class Rows(TypedDict):
+    """The rows from `start` on, of the tensor with this `shape` at this `path` in the checkpoint."""
+
+    path: Path
+    shape: tuple[int, ...]
+    start: int
+    data: torch.Tensor
+
+
+@final
+class Outline(TypedDict):
+    """The entries that one rank alone has in the dict at `path`, with None in place of each tensor."""
+
+    path: Path
+    outline: StateDict
+
+
+def outlines(tree: StateDict, is_own: Callable[[Path], bool], path: Path = ()) -> list[Outline]:
     """What surrounds the tensors that this rank alone holds, such as an optimizer's count of steps."""
     if is_own(path):
         return [{"path": path, "outline": tree}] if tree else []
@@ -26,16 +43,21 @@ def outlines(tree: dict[Any, Any], is_own: Callable[[Path], bool], path: Path = 
     return [piece for key, value in inner for piece in outlines(value, is_own, (*path, key))]
 
 
-def as_piece(path: Path, tensor: Any, own: bool) -> Piece | None:
-    """None for a tensor that all ranks share. `data` is None where another rank writes the same rows."""
-    if not is_distributed(tensor):
-        return {"path": path, "shape": tuple(tensor.shape), "start": 0, "data": tensor} if own else None
+def all_rows(path: Path, tensor: torch.Tensor) -> Rows:
+    return {"path": path, "shape": tuple(tensor.shape), "start": 0, "data": tensor}
+
+
+def local_rows(path: Path, tensor: torch.Tensor) -> Rows | None:
+    """This rank's part of a distributed tensor. None where another rank writes the same rows."""
+    from torch.distributed.tensor import DTensor
+
+    assert isinstance(tensor, DTensor)
     if tensor.ndim == 0:
-        return {"path": path, "shape": (), "start": 0, "data": whole(tensor)}
-    mesh = tensor.device_mesh
-    repeat = any(p.is_replicate() and mesh.get_local_rank(axis) for axis, p in enumerate(tensor.placements))
-    data = None if repeat else tensor.to_local()
-    return {"path": path, "shape": tuple(tensor.shape), "start": rows_of(tensor)[0], "data": data}
+        return all_rows(path, whole(tensor))
+    mesh, start = tensor.device_mesh, rows_of(tensor)[0]
+    if any(p.is_replicate() and mesh.get_local_rank(axis) for axis, p in enumerate(tensor.placements)):
+        return None
+    return {"path": path, "shape": tuple(tensor.shape), "start": start, "data": tensor.to_local()}
 
 
 class Assembly:
@@ -43,16 +65,16 @@ class Assembly:
 
     def __init__(self, template: Template | None) -> None:
         self._template = template
-        self._parts: dict[Path, tuple[torch.Tensor, Any]] = {}
+        self._parts: dict[Path, tuple[torch.Tensor, DTensor | None]] = {}
         self._lacking: dict[Path, int] = {}
-        self._outlines: list[Piece] = []
+        self._outlines: list[Outline] = []
 
     @property
     def complete(self) -> bool:
         """Whether every tensor seen so far has all the rows that are wanted of it."""
         return not any(self._lacking.values())
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: Rows | Outline) -> None:
         if "outline" in piece:
             self._outlines.append(piece)
             return
@@ -70,18 +92,16 @@ class Assembly:
             self._lacking[path] -= high - low
             self._parts[path][0][low - first : high - first] = data[low - start : high - start]
 
-    def split_whole(self, tree: Any, path: Path = ()) -> None:
+    def split_whole(self, tree: StateDict) -> None:
         """Take in those whole tensors of a plain tree that this rank wants only rows of."""
         if self._template is None:
             return
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if isinstance(value, dict | list):
-                self.split_whole(value, (*path, key))
-            elif isinstance(value, torch.Tensor) and self._template((*path, key), tuple(value.shape)) is not None:
-                self.add({"path": (*path, key), "shape": tuple(value.shape), "start": 0, "data": value})
-                tree[key] = None
+        for path, tensor in _tensors_in(tree):
+            if self._template(path, tuple(tensor.shape)) is not None:
+                self.add(all_rows(path, tensor))
+                _put(tree, path, None)
 
-    def put_into(self, tree: dict[str, Any]) -> None:
+    def put_into(self, tree: StateDict) -> None:
         for path, rows in self._lacking.items():
             if rows:
                 name = "".join(f"[{key!r}]" for key in path)
@@ -92,15 +112,23 @@ class Assembly:
             _put(tree, path, data if like is None else from_rows(data, like))
 
 
+def _tensors_in(tree: object, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
+    if isinstance(tree, torch.Tensor):
+        yield path, tree
+    elif isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _tensors_in(value, (*path, key))
+
+
 def _node(tree: Any, path: Path) -> Any:
     for key in path:
         tree = tree.setdefault(key, {}) if isinstance(tree, dict) else tree[key]
     return tree
 
 
-def _put(tree: Any, path: Path, value: Any) -> None:
+def _put(tree: StateDict, path: Path, value: object) -> None:
     node, key = _node(tree, path[:-1]), path[-1]
-    if isinstance(node, tuple):
+    if isinstance(node, tuple) and isinstance(key, int):
         _put(tree, path[:-1], (*node[:key], value, *node[key + 1 :]))
     else:
         node[key] = value

@@ -1,14 +1,15 @@
 """The copy of a run's state that the writer works from while training goes on."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from structlit.checkpoint.plain import OF_RANKS, Path, encode
-from structlit.checkpoint.shards import Piece, as_piece, outlines
+from structlit.checkpoint.shards import Outline, Rows, all_rows, local_rows, outlines
 from structlit.devices import Device, device_for
+from structlit.distributed.dtensor import is_distributed
 from structlit.errors import CheckpointError
+from structlit.utils.types import StateDict
 
 MODEL, OPTIMIZERS, STATE, RANKS = "model.pt", "optimizers.pt", "state.pt", "ranks.pt"
 OWN_FILES = {"state_dict": MODEL, "optimizer_states": OPTIMIZERS, OF_RANKS: RANKS}
@@ -25,14 +26,15 @@ class Snapshots:
     def __init__(self) -> None:
         self._buffers: dict[Path, torch.Tensor] = {}
 
-    def take(self, state: dict[str, Any], rank: int, is_own: Callable[[Path], bool]) -> dict[str, Any]:
+    def take(self, state: StateDict, rank: int, is_own: Callable[[Path], bool]) -> StateDict:
         """The contents of this rank's files, by name. They stay valid until the next call.
 
         Rank 0 writes what all ranks share. Each rank writes its shards, and the tensors that `is_own` names.
         """
         previous, self._buffers = self._buffers, {}
-        copies: dict[Any, torch.Tensor] = {}
-        pieces: dict[bool, list[Piece]] = {True: [], False: []}
+        # With its source, or a later temporary could take that one's address.
+        copies: dict[tuple[object, ...], tuple[torch.Tensor, torch.Tensor]] = {}
+        pieces: dict[bool, list[Rows | Outline]] = {True: [], False: []}
         devices: set[Device] = set()
 
         def copy(path: Path, tensor: torch.Tensor) -> torch.Tensor:
@@ -51,19 +53,18 @@ class Snapshots:
                     buffer = device.host_buffer(tensor)
                 device.fetch(tensor.detach(), buffer)
                 self._buffers[path] = buffer
-                # The source is kept too, or a later temporary could take its address.
-                copies[identity], sources[identity] = buffer, tensor
+                copies[identity] = buffer, tensor
                 devices.add(device)
-            return copies[identity]
+            return copies[identity][0]
 
         def place(path: Path, tensor: torch.Tensor) -> torch.Tensor | None:
-            if piece := as_piece(path, tensor, is_own(path)):
-                if piece["data"] is not None:
-                    pieces[path[0] == "state_dict"].append(piece | {"data": copy(path, piece["data"])})
-                return None
-            return copy(path, tensor) if rank == 0 else None
+            if not (is_distributed(tensor) or is_own(path)):
+                return copy(path, tensor) if rank == 0 else None
+            if rows := local_rows(path, tensor) if is_distributed(tensor) else all_rows(path, tensor):
+                rows["data"] = copy(path, rows["data"])
+                pieces[path[0] == "state_dict"].append(rows)
+            return None
 
-        sources: dict[Any, torch.Tensor] = {}
         plain = encode(state, place)
         pieces[False] += outlines(plain, is_own)
         for device in devices:

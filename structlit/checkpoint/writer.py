@@ -3,27 +3,30 @@
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from structlit.checkpoint import folder as folders
-from structlit.checkpoint.manifest import Manifest
+from structlit.checkpoint.manifest import Manifest, Receipt
 from structlit.checkpoint.snapshot import MODEL, OPTIMIZERS, RANKS, shard_file
 from structlit.distributed import World
 from structlit.errors import NonFiniteError, StorageError, StructlitError, warn
 from structlit.storage import Location, retrying
+from structlit.utils.types import StateDict
 
+T = TypeVar("T")
 _LEAST_SILENCE = 15.0
 """Seconds that a filesystem may take over one call, however short the timeout."""
 
 
 @dataclass
 class Job:
-    files: dict[str, Any]
+    files: StateDict
     manifest: Manifest
     targets: list[tuple[Location, bool]]
     """Each folder to write, in order, and whether it gets the weights only."""
@@ -105,10 +108,10 @@ class Write:
             if self._world.rank > 0:
                 self._world.store.set(f"{job.key}/failed", "")
         else:
-            self._record()
-            self._prune()
+            if self._world.rank == 0:
+                self._follow_up()
 
-    def _go_on(self, advanced: bool = False) -> None:
+    def _heartbeat(self, advanced: bool = False) -> None:
         if self._given_up:
             raise _Dropped
         self._heard = time.monotonic()
@@ -118,9 +121,9 @@ class Write:
         if not self.failing:
             self._moved = time.monotonic()
 
-    def _try(self, action: Callable[[], Any], verb: str, where: Location) -> Any:
-        def attempt() -> Any:
-            self._go_on()
+    def _try(self, action: Callable[[], T], verb: str, where: Location) -> T:
+        def attempt() -> T:
+            self._heartbeat()
             self._at = where
             try:
                 return action()
@@ -129,7 +132,7 @@ class Write:
 
         def on_failure(_: Exception) -> None:
             self.failing = True
-            self._go_on()
+            self._heartbeat()
 
         result = retrying(attempt, verb, where, self._patience, on_failure)
         self._moved, self.failing = time.monotonic(), False
@@ -141,10 +144,10 @@ class Write:
         receipts = {}
         for name, content in job.files.items():
             if not (weights_only and name in (OPTIMIZERS, RANKS)):
-                write = partial(folders.write_file, folder / name, partial(torch.save, content), self._go_on)
+                write = partial(folders.write_file, folder / name, partial(torch.save, content), self._heartbeat)
                 receipts[name] = self._try(write, "write", folder / name)
         if world.rank > 0:
-            self._go_on()
+            self._heartbeat()
             world.store.set(f"{key}/{world.rank}", json.dumps(receipts))
             return
         self.waiting_since = time.monotonic()
@@ -155,35 +158,36 @@ class Write:
         manifest = replace(job.manifest, files=receipts, weights_only=weights_only)
         self._try(partial(folders.commit, folder, manifest), "commit", folder)
 
-    def _receipts_of(self, key: str) -> dict[str, Any]:
+    def _receipts_of(self, key: str) -> dict[str, Receipt]:
         store = self._world.store
         # Polled, because a blocking get would hold up every other user of the connection.
         while not store.check([key]):
             if store.check([f"{self.job.key}/failed"]):
                 raise _Dropped
-            self._go_on()
+            self._heartbeat()
             time.sleep(0.01)
-        receipts: dict[str, Any] = json.loads(store.get(key))
+        receipts: dict[str, Receipt] = json.loads(store.get(key))
         store.delete_key(key)
         return receipts
 
-    def _record(self) -> None:
-        try:
-            if self._world.rank == 0:
-                self._try(self.job.after_commit, "record", self.committed[0])
-        except _Dropped:
-            return
-        except StorageError as error:
-            warn(f"{error}. The checkpoint itself is whole, and training goes on.")
+    def _follow_up(self) -> None:
+        """Record the checkpoint and delete those that it replaces. Neither failure ends the run."""
+        job = self.job
+        with _only_warning("The checkpoint itself is whole"):
+            self._try(job.after_commit, "record", self.committed[0])
+        with _only_warning("The old checkpoint stays"):
+            for folder in job.retire:
+                self._try(partial(folders.delete, folder, job.manifest.run_id), "delete", folder)
 
-    def _prune(self) -> None:
-        try:
-            for folder in self.job.retire if self._world.rank == 0 else ():
-                self._try(partial(folders.delete, folder, self.job.manifest.run_id), "delete", folder)
-        except _Dropped:
-            return
-        except StorageError as error:
-            warn(f"{error}. The old checkpoint stays, and training goes on.")
+
+@contextmanager
+def _only_warning(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except _Dropped:
+        pass
+    except StorageError as error:
+        warn(f"{error}. {consequence}, and training goes on.")
 
 
 def check_finite(job: Job) -> None:

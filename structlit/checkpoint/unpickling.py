@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from structlit.checkpoint.plain import NotPlain
 
@@ -26,25 +27,25 @@ class _Record:
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *args: Any) -> Any:
+    def __new__(cls, *args: object) -> Any:
         if cls.name.rpartition(".")[2] in _DICTS:
             return OrderedDict()
         record = super().__new__(cls)
         record.args = args
         return record
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
 
-def load(data: bytes) -> Any:
+def load(data: bytes) -> object:
     """The file's content, with records in it. Pass each part to `rebuild`."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
     with torch.serialization.safe_globals([(type("Record", (_Record,), {"name": name}), name) for name in names]):
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def rebuild(value: Any) -> Any:
+def rebuild(value: object) -> Any:
     """`value` with its records turned into data. If one is not data, it raises NotPlain with the class's name."""
     if isinstance(value, _Record):
         kind = value.name.partition(".")[0], value.name.rpartition(".")[2]
@@ -58,22 +59,24 @@ def rebuild(value: Any) -> Any:
         if hasattr(value, "_metadata"):
             rebuilt._metadata = rebuild(value._metadata)  # type: ignore[attr-defined]
         return rebuilt
-    return type(value)(map(rebuild, value)) if type(value) in (list, tuple, set) else value
+    if type(value) is list or type(value) is tuple or type(value) is set:
+        return type(value)(map(rebuild, value))
+    return value
 
 
-def _array(dtype: _Record, data: Any) -> Any:
+def _array(dtype: _Record, data: object) -> NDArray[np.generic]:
     kind = np.dtype(dtype.args[0])
     if kind.kind not in "biufcSU":
         raise NotPlain(f"numpy.{kind.name}")
     return np.frombuffer(rebuild(data), kind.newbyteorder(dtype.state[1]))
 
 
-def _ndarray(record: _Record) -> Any:
+def _ndarray(record: _Record) -> NDArray[np.generic]:
     _, shape, dtype, fortran, data = record.state
     return _array(dtype, data).reshape(shape, order="F" if fortran else "C").copy()
 
 
-_BUILDERS: dict[tuple[str, str], Callable[[Any], Any]] = {
+_BUILDERS: dict[tuple[str, str], Callable[[_Record], object]] = {
     ("argparse", "Namespace"): lambda record: argparse.Namespace(**rebuild(record.state or {})),
     ("types", "SimpleNamespace"): lambda record: argparse.Namespace(**rebuild(record.state or {})),
     ("pathlib", "PosixPath"): lambda record: pathlib.Path(*record.args),
