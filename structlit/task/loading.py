@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from structlit.checkpoint.average import use_average
 from structlit.checkpoint.plain import OWN
@@ -17,10 +16,11 @@ from structlit.errors import CheckpointError, warn
 from structlit.hparams import Hyperparameters
 from structlit.storage import Location
 from structlit.strategies.materialise import materialise
+from structlit.utils.torch_private import has_load_hooks, has_own_loader, is_norm_layer, own_buffers
 from structlit.utils.weights import clean_name
 
 
-def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, strict: bool | None = None) -> None:
+def set_weights(module: nn.Module, weights: Mapping[str, object], source: object, strict: bool | None = None) -> None:
     """Load weights, or raise and leave them as they were. A module with loading code of its own judges their names."""
     metadata, current = getattr(weights, "_metadata", None), module.state_dict()
     weights = {clean_name(name): value for name, value in weights.items()}
@@ -52,19 +52,19 @@ def set_weights(module: nn.Module, weights: Mapping[str, Any], source: object, s
 
 def _adapts_names(module: nn.Module) -> bool:
     overridden = type(module).load_state_dict is not nn.Module.load_state_dict
-    return overridden or any(part._load_state_dict_pre_hooks for part in module.modules())
+    return overridden or any(map(has_load_hooks, module.modules()))
 
 
 def other_shapes(
-    module: nn.Module, current: Mapping[str, Any], weights: Mapping[str, Any]
+    module: nn.Module, current: Mapping[str, object], weights: Mapping[str, object]
 ) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
     """The stored and the present shape of each weight that cannot be loaded because they differ."""
     # A layer with a loader of its own, such as a quantisation observer, may resize its buffers.
     elastic = {
         f"{prefix}.{name}".lstrip(".")
         for prefix, part in module.named_modules(remove_duplicate=False)
-        if type(part)._load_from_state_dict is not nn.Module._load_from_state_dict and not isinstance(part, _NormBase)
-        for name in part._buffers
+        if has_own_loader(part) and not is_norm_layer(part)
+        for name in own_buffers(part)
     }
     found = {}
     for own, here in current.items():
@@ -85,7 +85,7 @@ def build(
     url: "str | os.PathLike[str]",
     strict: bool | None,
     options: dict[str, Any] | None,
-    overrides: dict[str, Any],
+    overrides: Mapping[str, object],
 ) -> Any:
     folder = Location.of(url, options)
     state = read_checkpoint(folder, weights_only=True).state()
@@ -107,7 +107,8 @@ def build(
         }
         overrides = {name: value for name, value in overrides.items() if name not in inner}
         stored = {state["hparams_name"]: Hyperparameters(stored | inner)}
-    arguments = {name: value for name, value in stored.items() if takes_any or name in signature.parameters} | overrides
+    arguments = {name: value for name, value in stored.items() if takes_any or name in signature.parameters}
+    arguments.update(overrides)
     needed += [
         p.name
         for p in list(signature.parameters.values())[1:]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from structlit.checkpoint.average import use_average
-from structlit.checkpoint.lightning import read_weights
+from structlit.checkpoint.lightning import WEIGHT_KEYS, read_weights
 from structlit.checkpoint.read import load_tensors, read_checkpoint
 from structlit.errors import CheckpointError, ConfigurationError, suggest, warn
 from structlit.storage import Location, first_contact
@@ -49,7 +49,8 @@ def load_weights(
     materialise(module, torch.device("cpu"))
     current = module.state_dict(keep_vars=True)
     own = {clean_name(name): value for name, value in current.items()}
-    if _all_under("module", stored) and not _any_under("module", own) and not _names_it("module", rename):
+    named = [*own, *(rename if isinstance(rename, Mapping) else ())]
+    if all(_is_under("module", name) for name in stored) and not _any_under("module", named):
         # The prefix of DistributedDataParallel.
         stored = {name.removeprefix("module."): value for name, value in stored.items()}
     weights = _renamed(stored, rename, source)
@@ -89,17 +90,16 @@ def load_weights(
     return report
 
 
-def _read(source: Location) -> Mapping[str, Any]:
+def _read(source: Location) -> Mapping[str, object]:
     # A web server may answer for a folder as it does for a file.
     by_name = source.backend != "http" or source.name.endswith(_FILE_ENDINGS)
     if source.name == "manifest.json" or not (by_name and first_contact(source.is_file, "read", source)):
         state = read_checkpoint(source, weights_only=True).state()
         use_average(state)
-        weights: Mapping[str, Any] = state["state_dict"]
-        return weights
+        return state["state_dict"]
     data = first_contact(source.read, "read", source)
     content = _load_safetensors(data, source) if source.name.endswith(".safetensors") else _load_torch(data, source)
-    for key in ("state_dict", "model", "model_state_dict"):
+    for key in WEIGHT_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
     if not (isinstance(content, Mapping) and all(isinstance(name, str) for name in content)):
@@ -107,14 +107,14 @@ def _read(source: Location) -> Mapping[str, Any]:
     return content
 
 
-def _load_torch(data: bytes, source: Location) -> Any:
+def _load_torch(data: bytes, source: Location) -> object:
     try:
         return read_weights(data, source) if source.name.endswith(".ckpt") else load_tensors(data, source)
     except (RuntimeError, EOFError, ValueError, IndexError, KeyError) as error:
         raise CheckpointError(f"{source} is damaged, or was not written by torch.save ({error}).") from error
 
 
-def _load_safetensors(data: bytes, source: Location) -> Any:
+def _load_safetensors(data: bytes, source: Location) -> object:
     try:
         import safetensors.torch
     except ImportError:
@@ -125,7 +125,7 @@ def _load_safetensors(data: bytes, source: Location) -> Any:
         raise CheckpointError(f"{source} is damaged, or is no safetensors file ({error}).") from error
 
 
-def _renamed(stored: dict[str, Any], rename: Rename, source: Location) -> dict[str, Any]:
+def _renamed(stored: dict[str, object], rename: Rename, source: Location) -> dict[str, object]:
     change = _by_prefix(rename, stored, source) if isinstance(rename, Mapping) else rename or str
     origin: dict[str, str] = {}
     for name in stored:
@@ -134,7 +134,7 @@ def _renamed(stored: dict[str, Any], rename: Rename, source: Location) -> dict[s
     return {new: stored[name] for new, name in origin.items()}
 
 
-def _by_prefix(prefixes: Mapping[str, str], stored: dict[str, Any], source: Location) -> Callable[[str], str]:
+def _by_prefix(prefixes: Mapping[str, str], stored: dict[str, object], source: Location) -> Callable[[str], str]:
     for old in prefixes:
         if not _any_under(old, stored):
             raise ConfigurationError(f"rename names {old!r}, which is not in {source}. {_hint(old, stored)}")
@@ -156,14 +156,6 @@ def _is_under(prefix: str, name: str) -> bool:
 
 def _any_under(prefix: str, names: Iterable[str]) -> bool:
     return any(_is_under(prefix, name) for name in names)
-
-
-def _all_under(prefix: str, names: Iterable[str]) -> bool:
-    return all(_is_under(prefix, name) for name in names)
-
-
-def _names_it(prefix: str, rename: Rename) -> bool:
-    return isinstance(rename, Mapping) and _any_under(prefix, rename)
 
 
 def _hint(prefix: str, names: Iterable[str]) -> str:

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from structlit.metrics.objects import counts, find_metrics
+from structlit.metrics.objects import counts, find_metrics, live_states, set_state
+from structlit.utils.torch_private import foreach_copy, own_buffers, persistent_buffers, version_of
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 _LARGE = 2**16
 
@@ -18,29 +22,22 @@ class ModuleSnapshot:
     def __init__(self, module: nn.Module, *, leave_out: Iterable[nn.Module] = (), copy_large: bool = True) -> None:
         left_out = set(map(id, leave_out))
         self._places = [
-            (part._buffers, name)
+            (own_buffers(part), name)
             for part in module.modules()
             if id(part) not in left_out
-            for name, buffer in part._buffers.items()
-            if buffer is not None and name not in part._non_persistent_buffers_set
+            for name in persistent_buffers(part)
         ]
         self._largest = float("inf") if copy_large else _LARGE
-        self._metrics = list(find_metrics(module).values())
-        self._buffers: list[Any] = []
+        self._metrics = [_MetricSnapshot(metric) for metric in find_metrics(module).values()]
+        self._buffers: list[torch.Tensor | None] = []
         self._small: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
         """Buffers and their copies, by device and type. A mixed list would be copied with a kernel for each."""
-        self._states: list[tuple[Any, dict[str, Any]]] = [(None, {})] * len(self._metrics)
 
     def note(self) -> None:
         if self._places:
             self._note_buffers()
-        for index, metric in enumerate(self._metrics):
-            values = [getattr(metric, name) for name in metric._defaults]
-            stamp = (counts(metric), [(id(v), v._version if torch.is_tensor(v) else len(v)) for v in values])
-            if stamp != self._states[index][0]:
-                # A list only grows, so its length says all, and copying it at every step would be quadratic.
-                state = [(v, v.detach().clone() if torch.is_tensor(v) else len(v)) for v in values]
-                self._states[index] = stamp, dict(zip(metric._defaults, state, strict=True))
+        for metric in self._metrics:
+            metric.note()
 
     def _note_buffers(self) -> None:
         buffers = [owner[name] for owner, name in self._places]
@@ -56,19 +53,47 @@ class ModuleSnapshot:
             self._small = [(small, [buffer.clone() for buffer in small]) for small in alike.values()]
         else:
             for small, copies in self._small:
-                torch._foreach_copy_(copies, small)
-        self._versions = [buffer._version for buffer in self._large]
+                foreach_copy(copies, small)
+        self._versions = [version_of(buffer) for buffer in self._large]
 
     def undo(self) -> bool:
         """Go back to the last `note`. Returns False if a buffer that was only watched has changed."""
-        for metric, (stamp, state) in zip(self._metrics, self._states, strict=True):
-            for name, (value, kept) in state.items():
-                setattr(metric, name, value[:kept] if isinstance(value, list) else kept.clone())
-            vars(metric).update(stamp[0], _computed=None)
+        for metric in self._metrics:
+            metric.undo()
         if not self._places:
             return True
         for (owner, name), buffer in zip(self._places, self._buffers, strict=True):
             owner[name] = buffer
         for small, copies in self._small:
-            torch._foreach_copy_(small, copies)
-        return self._versions == [buffer._version for buffer in self._large]
+            foreach_copy(small, copies)
+        return self._versions == [version_of(buffer) for buffer in self._large]
+
+
+class _MetricSnapshot:
+    def __init__(self, metric: "Metric") -> None:
+        self._metric = metric
+        self._stamp: object = None
+        self._counts: dict[str, int] = {}
+        self._tensors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Each with its copy. Holding the tensor itself keeps another from taking its `id`."""
+        self._lists: dict[str, tuple[list[object], int]] = {}
+        """A list only grows, so its length says all, and copying it at every step would be quadratic."""
+
+    def note(self) -> None:
+        states, self._counts = live_states(self._metric), counts(self._metric)
+        stamp = (
+            self._counts,
+            [(id(v), version_of(v) if isinstance(v, torch.Tensor) else len(v)) for v in states.values()],
+        )
+        if stamp != self._stamp:
+            self._stamp, self._tensors, self._lists = stamp, {}, {}
+            for name, value in states.items():
+                if isinstance(value, torch.Tensor):
+                    self._tensors[name] = value, value.detach().clone()
+                else:
+                    self._lists[name] = value, len(value)
+
+    def undo(self) -> None:
+        tensors = {name: copy.clone() for name, (_, copy) in self._tensors.items()}
+        lists = {name: items[:length] for name, (items, length) in self._lists.items()}
+        set_state({"": self._metric}, {"": {**tensors, **lists, **self._counts}})
