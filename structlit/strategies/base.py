@@ -1,11 +1,11 @@
 """What a strategy is asked to do. The base class is the strategy for one process."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from structlit.distributed import World
@@ -14,6 +14,10 @@ from structlit.optim.managed import parameters_of
 from structlit.optim.precision import Precision
 from structlit.strategies.materialise import materialise
 from structlit.strategies.sharded.wrapping import make_whole
+from structlit.utils.torch_private import is_norm_layer, persistent_buffers
+from structlit.utils.types import StateDict
+
+T = TypeVar("T")
 
 
 class Strategy:
@@ -33,7 +37,7 @@ class Strategy:
 
     def setup(self, module: nn.Module, device: torch.device) -> None:
         """Put the module on the device, in place, with equal weights on all ranks. Optimizers are built next."""
-        self._adopt(module)
+        self._attach(module)
         make_whole(module)
         materialise(module, device)
         module.to(device)
@@ -105,7 +109,7 @@ class Strategy:
     def _bind(self, world: World, precision: Precision) -> None:
         self._world, self._precision = world, precision
 
-    def _adopt(self, module: nn.Module) -> None:
+    def _attach(self, module: nn.Module) -> None:
         if self._world.size > 1 and any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
             raise ConfigurationError(
                 "The module has lazy parameters, which ranks cannot agree on. Run one forward pass before the call."
@@ -116,10 +120,9 @@ class Strategy:
     def _find_buffers(self) -> None:
         # Running statistics do not steer training, so they are synced only when they are about to be used.
         self._buffers = [
-            (part, name, not isinstance(part, _NormBase))
+            (part, name, not is_norm_layer(part))
             for part in (self._module.modules() if self._world.size > 1 else ())
-            for name, buffer in part._buffers.items()
-            if buffer is not None and name not in part._non_persistent_buffers_set
+            for name in persistent_buffers(part)
         ]
 
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
@@ -129,11 +132,11 @@ class Strategy:
         """If gradients are sent while the backward pass runs: how many megabytes at a time."""
         return None
 
-    def _state_dict(self) -> dict[str, Any]:
+    def _state_dict(self) -> StateDict:
         """What an exact resume needs. It is the same on all ranks, and another strategy may be given it."""
         return {}
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
+    def _load_state_dict(self, state: StateDict) -> None:
         """Called before the first backward pass of a resumed run."""
 
     def _start_epoch(self) -> None:
@@ -141,7 +144,7 @@ class Strategy:
         if hasattr(self, "_module"):  # A user's `setup` may have done without this class's.
             self._find_buffers()
 
-    def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
+    def _run_step(self, step: Callable[..., T], *args: object) -> T:
         """Call one of the module's step methods."""
         return step(*args)
 
@@ -161,3 +164,20 @@ class Strategy:
 
 def trainable(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+@contextmanager
+def overriding(module: nn.Module, name: str, method: Callable[..., object]) -> Iterator[None]:
+    """Give one module another method for a while. Unlike a wrapper, this leaves the names of its weights alone."""
+    earlier = vars(module).get(name)
+    vars(module)[name] = method
+    try:
+        yield
+    finally:
+        vars(module).pop(name, None)
+        if earlier is not None:
+            vars(module)[name] = earlier

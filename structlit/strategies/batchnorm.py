@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.distributed import ProcessGroup
 
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
+from structlit.utils.torch_private import is_batch_norm
 
-_PLAIN = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm
+
+_PLAIN = {kind.forward for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)}
 
 
 class SyncedBatchNorm:
@@ -25,8 +29,8 @@ class SyncedBatchNorm:
     def __init__(self, world: World, module: nn.Module, every_layer: bool) -> None:
         """Without `every_layer`, it takes only the `nn.SyncBatchNorm` layers, each over its own process group."""
         self._world, self._every_layer = world, every_layer
-        kind = _BatchNorm if every_layer else nn.SyncBatchNorm
-        self.layers = [part for part in module.modules() if isinstance(part, kind)]
+        norms = [part for part in module.modules() if is_batch_norm(part)]
+        self.layers = [layer for layer in norms if every_layer or isinstance(layer, nn.SyncBatchNorm)]
         self.standing_in = False
         for layer in self.layers if every_layer else ():
             if type(layer).forward not in _PLAIN:
@@ -45,25 +49,29 @@ class SyncedBatchNorm:
             for layer in self.layers:
                 vars(layer).pop("forward", None)
 
-    def forward(self, layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward(self, layer: "_BatchNorm", x: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         if (own := type(layer).forward) in _PLAIN:
             return self._normalise(layer, x)
         # A subclass of SyncBatchNorm syncs by itself. An empty batch joins its collectives, and adds nothing to them.
-        y: torch.Tensor = own(layer, x[:0] if self.standing_in else x, *args, **kwargs)
+        y = own(layer, x[:0] if self.standing_in else x, *args, **kwargs)
         return x + y.sum() if self.standing_in else y
 
-    def _normalise(self, layer: Any, x: torch.Tensor) -> torch.Tensor:
+    def _normalise(self, layer: "_BatchNorm", x: torch.Tensor) -> torch.Tensor:
         group = None if self._every_layer else layer.process_group
         count = 0 if self.standing_in else x.numel() // x.shape[1]
         y, mean, variance, total = _Normalise.apply(x, layer.weight, layer.bias, layer.eps, count, self._world, group)
         if layer.track_running_stats:
+            assert (
+                layer.num_batches_tracked is not None
+                and layer.running_mean is not None
+                and layer.running_var is not None
+            )
             with torch.no_grad():
                 layer.num_batches_tracked += 1
                 momentum = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
                 layer.running_mean += momentum * (mean - layer.running_mean)
                 layer.running_var += momentum * (variance * total / (total - 1).clamp(min=1) - layer.running_var)
-        result: torch.Tensor = y
-        return result
+        return y
 
 
 class _Normalise(torch.autograd.Function):
@@ -71,7 +79,14 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, eps: float, count: int, world: World, group: Any
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        eps: float,
+        count: int,
+        world: World,
+        group: ProcessGroup | None,
     ) -> tuple[torch.Tensor, ...]:
         """`count` is how many values of each channel this rank adds to the statistics."""
         wide, channels = torch.promote_types(x.dtype, torch.float32), x.shape[1]
@@ -113,14 +128,14 @@ def _axes(x: torch.Tensor) -> list[int]:
 
 
 class _Forward:
-    def __init__(self, owner: SyncedBatchNorm | None, layer: Any) -> None:
+    def __init__(self, owner: SyncedBatchNorm | None, layer: "_BatchNorm") -> None:
         self._owner, self._layer = owner, layer
 
-    def __call__(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __call__(self, input: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         if self._owner is not None and self._layer.training:
             return self._owner.forward(self._layer, input, *args, **kwargs)
         return type(self._layer).forward(self._layer, input, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A copy of the module, such as a moving average, gets ordinary layers.
         return _Forward, (None, self._layer)

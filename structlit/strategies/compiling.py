@@ -5,7 +5,9 @@ The steps themselves stay in Python, so `log`, `global_step` and hooks can neith
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,10 +17,16 @@ from torch.nn.parallel import DistributedDataParallel
 from structlit.devices import rng
 from structlit.errors import warn
 from structlit.metrics.objects import is_collection, is_metric
+from structlit.strategies.base import has_forward, overriding
+from structlit.utils.torch_private import lacking
 from structlit.utils.tree import leaves
 
+_CALL_SLOT = "_compiled_call_impl"
+"""Where `Module.compile` puts its result, which copies of the module do not see. Without it, `forward` is replaced."""
+_SPLITTER_NEEDS = ("nn.parallel.DistributedDataParallel._active_ddp_module", "_dynamo.exc.BackendCompilerFailed")
 _STATIC_SHAPES = 3
 _SMALLEST_PIECE_MB = 1
+_CODES: dict[tuple[type, str], CodeType] = {}
 
 
 @contextmanager
@@ -27,32 +35,41 @@ def compiled(module: nn.Module, choice: bool | str, bucket_mb: float | None) -> 
 
     With `bucket_mb`, training graphs are cut into pieces that hold so many megabytes of weights.
     """
-    parts = []
-    if choice:
-        found = [module] * _has_forward(module) + list(_networks(module))
-        parts = [part for part in found if part._compiled_call_impl is None]
-    for part in parts:
-        # Where Module.compile puts its result: copies and checkpoints of the module do not see it.
-        part._compiled_call_impl = _Compiled(part, None if choice is True else str(choice), bucket_mb)
-    try:
-        yield
-    finally:
+    found = [module] * has_forward(module) + list(_networks(module)) if choice else []
+    parts = [part for part in found if getattr(part, _CALL_SLOT, None) is None]
+    slot = "forward" if lacking(nn.Module, (_CALL_SLOT, "_call_impl")) else _CALL_SLOT
+    with ExitStack() as stack:
         for part in parts:
-            part._compiled_call_impl = None
+            call = _Compiled(part, _eager_call(part, slot), None if choice is True else str(choice), bucket_mb)
+            stack.enter_context(overriding(part, slot, call))
+        yield
 
 
 def _networks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if is_metric(child) or is_collection(child) or hasattr(child, "_orig_mod"):
             continue
-        if not _has_forward(child):
+        if not has_forward(child):
             yield from _networks(child)
         elif next(child.parameters(), None) is not None:
             yield child
 
 
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+def _eager_call(module: nn.Module, slot: str) -> Callable[..., object]:
+    """What runs if the slot is left alone."""
+    own_forward = module.forward
+
+    def call(*args: object, **kwargs: object) -> object:
+        return module._call_impl(*args, **kwargs)
+
+    def forward(*args: object, **kwargs: object) -> object:
+        return own_forward(*args, **kwargs)
+
+    chosen = call if slot == _CALL_SLOT else forward
+    # torch counts recompiles for each code object, so each kind of network gets its own.
+    renamed = chosen.__code__.replace(co_name=f"call_{type(module).__name__}")
+    chosen.__code__ = _CODES.setdefault((type(module), slot), renamed)
+    return chosen
 
 
 class _Compiled:
@@ -62,52 +79,49 @@ class _Compiled:
     so a run resumed in a later epoch would no longer equal the uninterrupted one.
     """
 
-    def __init__(self, module: nn.Module, mode: str | None, bucket_mb: float | None) -> None:
-        self._module, self._cutter = module, None if bucket_mb is None else _Cutter(bucket_mb)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return module._call_impl(*args, **kwargs)
-
-        # torch counts recompiles for each code object, so each kind of network gets its own.
-        call.__code__ = _code_for(type(module), call.__code__)
+    def __init__(
+        self, module: nn.Module, call: Callable[..., object], mode: str | None, bucket_mb: float | None
+    ) -> None:
+        self._module, self._eager = module, call
         self._static = torch.compile(call, mode=mode, dynamic=False)
         self._dynamic = torch.compile(call, mode=mode, dynamic=True)
-        self._shapes: dict[bool, list[Any]] = {True: [], False: []}
+        self._splitter = None if bucket_mb is None or lacking(torch, _SPLITTER_NEEDS) else _GraphSplitter(bucket_mb)
+        self._shapes: dict[bool, list[object]] = {True: [], False: []}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
+        # In the place of `forward`, a copy of the module gets the ordinary one.
+        return partial, (type(self._module).forward, self._module)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
-            return self._module._call_impl(*args, **kwargs)
-        shape, known = (
-            [getattr(leaf, "shape", None) for leaf in leaves((args, kwargs))],
-            self._shapes[self._module.training],
-        )
+            return self._eager(*args, **kwargs)
+        shape = [getattr(leaf, "shape", None) for leaf in leaves((args, kwargs))]
+        known = self._shapes[self._module.training]
         if is_new := shape not in known:
             if len(known) == _STATIC_SHAPES:
                 # Never cut, because torch fails on many a dynamic graph that passes sizes from piece to piece.
                 return self._dynamic(*args, **kwargs)
             known.append(shape)
-        if self._cutter is None or not torch.is_grad_enabled():
+        if self._splitter is None or not torch.is_grad_enabled():
             return self._static(*args, **kwargs)
         if not is_new:
-            return self._cutter.run(self._static, *args, **kwargs)
-        return self._try_cutting(self._cutter, args, kwargs)
+            return self._splitter.run(self._static, *args, **kwargs)
+        return self._try_splitting(self._splitter, args, kwargs)
 
-    def _try_cutting(self, cutter: "_Cutter", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _try_splitting(self, splitter: "_GraphSplitter", args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """torch cannot cut every graph: not one with a view and its base on either side of a cut, for example."""
-        from torch._dynamo.exc import BackendCompilerFailed
-
         # With a graph break, a part of the forward pass has run by the time that the compiler fails.
         device = next(self._module.parameters(), torch.empty(0)).device
         generators, buffers = rng.get_state(device), [(each, each.clone()) for each in self._module.buffers()]
         try:
-            return cutter.run(self._static, *args, **kwargs)
-        except BackendCompilerFailed as error:
+            return splitter.run(self._static, *args, **kwargs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
             reason = str(error.inner_exception).partition("\n")[0]
         rng.set_state(generators, device)
         with torch.no_grad():
             for buffer, before in buffers:
                 buffer.copy_(before)
-        self._cutter, result = None, self._static(*args, **kwargs)
+        self._splitter, result = None, self._static(*args, **kwargs)
         warn(
             f"torch could not cut the compiled {type(self._module).__name__} into pieces ({reason}). It is compiled "
             "whole, so its gradients are averaged only once its backward pass has ended."
@@ -115,7 +129,7 @@ class _Compiled:
         return result
 
 
-class _Cutter:
+class _GraphSplitter:
     """Has the compiler cut a graph at the size of a gradient bucket.
 
     A graph gives all its gradients at once, so no all-reduce could start before the backward pass has ended. The
@@ -137,7 +151,7 @@ class _Cutter:
         gc.disable()
         return self._bytes
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         ddp: Any = DistributedDataParallel
         outer, ddp._active_ddp_module = ddp._active_ddp_module, self
         try:
@@ -147,13 +161,6 @@ class _Cutter:
             if self._paused_collector:
                 self._paused_collector = False
                 gc.enable()
-
-
-_CODES: dict[type, Any] = {}
-
-
-def _code_for(kind: type, code: Any) -> Any:
-    return _CODES.setdefault(kind, code.replace(co_name=f"call_{kind.__name__}"))
 
 
 def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:

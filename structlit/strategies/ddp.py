@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from structlit.errors import ConfigurationError
 from structlit.optim.managed import parameters_of
 from structlit.strategies.base import Strategy, trainable
-from structlit.strategies.ordering import BucketOrder, Trace, trace_backward
-from structlit.strategies.reducer import Reducer
+from structlit.strategies.bucket_order import BucketOrder, Trace, trace_backward
+from structlit.strategies.reducer import Reducer, require_reducer
 from structlit.utils.checks import check_choice
+from structlit.utils.types import StateDict
 
 _TORCHS_BUCKET_MB = 25
 
@@ -27,12 +27,6 @@ class _Averaged:
     reducer: Reducer
     candidates: list[torch.Tensor]
     order: BucketOrder
-    guards: list[RemovableHandle]
-
-    def close(self) -> None:
-        self.reducer.close()
-        for guard in self.guards:
-            guard.remove()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -55,9 +49,14 @@ class DDPStrategy(Strategy):
         if self.static_graph and self.find_unused_parameters:
             raise ConfigurationError("static_graph=True finds unused parameters itself. Drop find_unused_parameters.")
 
+    def _check(self, processes: int) -> None:
+        super()._check(processes)
+        if processes > 1:
+            require_reducer(type(self).__name__)
+
     def setup(self, module: nn.Module, device: torch.device) -> None:
         super().setup(module, device)
-        self._cargo: list[float] = []
+        self._scalars: list[float] = []
         self._averaged: dict[Optimizer | None, _Averaged] = {}
         self._orders: dict[str, BucketOrder] = {}
 
@@ -66,17 +65,17 @@ class DDPStrategy(Strategy):
         if self.find_unused_parameters is None:
             self.find_unused_parameters = may_leave_unused and not self.static_graph
 
-    def _state_dict(self) -> dict[str, Any]:
+    def _state_dict(self) -> StateDict:
         return {"bucket_orders": {key: order.state_dict() for key, order in self._orders.items()}}
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
+    def _load_state_dict(self, state: StateDict) -> None:
         self._orders = {key: BucketOrder(**order) for key, order in state.get("bucket_orders", {}).items()}
 
     def _start_epoch(self) -> None:
         super()._start_epoch()
         for key, averaged in list(self._averaged.items()):
             if list(map(id, averaged.candidates)) != list(map(id, self._candidates(key))):
-                self._averaged.pop(key).close()
+                self._averaged.pop(key).reducer.close()
 
     def _bucket_mb(self) -> float | None:
         return None if self._world.size == 1 else self.bucket_cap_mb or _TORCHS_BUCKET_MB
@@ -99,8 +98,9 @@ class DDPStrategy(Strategy):
             self._backward_locally(loss, optimizer, options)
             loss = None
         if sync:
-            options.pop("inputs", None)
-            self._average(averaged.reducer, loss, None if optimizer is None else trainable(optimizer), options)
+            inputs = None if optimizer is None else trainable(optimizer)
+            average = self._average_some if self.find_unused_parameters else self._average_all
+            average(averaged.reducer, loss, options | {"inputs": inputs})
         return None
 
     def _backward_locally(
@@ -111,26 +111,19 @@ class DDPStrategy(Strategy):
         for parameter in untouched:
             parameter.grad = None
 
-    def _average(
-        self, reducer: Reducer, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, options: dict[str, Any]
-    ) -> None:
-        if self.find_unused_parameters:
-            return self._average_some(reducer, loss, inputs, options)
+    def _average_all(self, reducer: Reducer, loss: torch.Tensor | None, options: dict[str, Any]) -> None:
         pulse = self._world.pulse
         pulse.begin_collective("gradient sync")
-        cargo, self._cargo, self._synced = self._cargo, [], reducer
-        reducer.average(loss, inputs, cargo, **options)
+        scalars, self._scalars, self._synced = self._scalars, [], reducer
+        reducer.average(loss, scalars, **options)
         pulse.waiting = False
         if not reducer.finished():
             raise self._unused_error({parameter for parameter in reducer.parameters if parameter.grad is None})
-        return None
 
-    def _average_some(
-        self, reducer: Reducer, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, options: dict[str, Any]
-    ) -> None:
+    def _average_some(self, reducer: Reducer, loss: torch.Tensor | None, options: dict[str, Any]) -> None:
         held = [parameter.grad is not None for parameter in reducer.parameters]
         with self._world.collective("gradient sync"):
-            reached = reducer.average_some(loss, inputs, **options)
+            reached = reducer.average_some(loss, **options)
         mine = held if self._standing_in else [a or b for a, b in zip(held, reached, strict=True)]
         for parameter, used in zip(reducer.parameters, self._world.max([*mine], "used parameters"), strict=True):
             if not used:
@@ -141,7 +134,7 @@ class DDPStrategy(Strategy):
     ) -> tuple[_Averaged, torch.Tensor | None]:
         """A reducer for what is trainable now, and the loss if its backward pass was not spent on finding the order."""
         if optimizer in self._averaged:
-            self._averaged.pop(optimizer).close()
+            self._averaged.pop(optimizer).reducer.close()
         candidates, keep_frozen = self._candidates(optimizer), bool(self.find_unused_parameters)
         if not any(parameter.requires_grad for parameter in candidates):
             raise ConfigurationError("Every parameter is frozen, so there is nothing to train. Unfreeze some.")
@@ -170,13 +163,12 @@ class DDPStrategy(Strategy):
                 self._module,
                 [candidates[index] for index in members],
                 uses=counts and [counts[index] for index in members],
+                never_used=[candidates[index] for index in set(order.indices).difference(members)],
                 bucket_cap_mb=self.bucket_cap_mb,
                 compression=self.gradient_compression,
-                carries_cargo=self._carries_sums(),
+                carries_scalars=self._carries_sums(),
             )
-        never_used = [candidates[index] for index in set(order.indices).difference(members)]
-        guards = [parameter.register_post_accumulate_grad_hook(_refuse_late_use) for parameter in never_used]
-        return _Averaged(reducer, candidates, order, guards)
+        return _Averaged(reducer, candidates, order)
 
     def _carries_sums(self) -> bool:
         """Whether the step's small sum can ride in a gradient bucket, which spares the CPU a collective.
@@ -189,8 +181,8 @@ class DDPStrategy(Strategy):
     def _start_sum(self, values: list[float], what: str) -> Callable[[], list[float]]:
         if not self._carries_sums():
             return super()._start_sum(values, what)
-        self._cargo = values
-        return lambda: self._synced.unload(len(values), self._world.size)
+        self._scalars = values
+        return lambda: self._synced.scalar_sums(len(values), self._world.size)
 
     def _unused_error(self, unused: set[torch.Tensor]) -> ConfigurationError:
         names = [name for name, parameter in self._module.named_parameters() if parameter in unused]
@@ -201,12 +193,5 @@ class DDPStrategy(Strategy):
 
     def teardown(self) -> None:
         for averaged in getattr(self, "_averaged", {}).values():
-            averaged.close()
+            averaged.reducer.close()
         self._averaged = {}
-
-
-def _refuse_late_use(parameter: torch.Tensor) -> None:
-    raise ConfigurationError(
-        f"static_graph=True, but the loss now uses a parameter of shape {tuple(parameter.shape)} that the first step "
-        "did not. Use find_unused_parameters=True instead."
-    )

@@ -1,8 +1,9 @@
 """Parameters, gradients and optimizer state, all split by rows over the ranks."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from packaging.version import Version
@@ -10,12 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from structlit.errors import ConfigurationError
-from structlit.strategies.base import Strategy
-from structlit.strategies.sharded import recompute, units
-from structlit.strategies.sharded.pacing import Pacer
+from structlit.strategies.base import Strategy, overriding
+from structlit.strategies.sharded import units
+from structlit.strategies.sharded.lockstep import Lockstep
+from structlit.strategies.sharded.torch_private import require_fsdp
 from structlit.strategies.sharded.units import Policy
 from structlit.strategies.sharded.wrapping import Wrapping, device_mesh
 from structlit.utils.checks import check_whole
+
+T = TypeVar("T")
 
 
 def torch_can_shard() -> bool:
@@ -55,6 +59,7 @@ class FSDPStrategy(Strategy):
             )
 
     def setup(self, module: nn.Module, device: torch.device) -> None:
+        self._undo = ExitStack()
         dtype = self._precision.autocast_dtype if self.mixed_precision else None
         if self.mixed_precision and dtype is None:
             raise ConfigurationError(
@@ -65,20 +70,23 @@ class FSDPStrategy(Strategy):
             super().setup(module, device)
             self._choose(module)
             return
-        self._adopt(module)
+        require_fsdp()
+        self._attach(module)
         self._wrapping = Wrapping(module, self._world)
         try:
             chosen = self._choose(module)
             mesh = device_mesh(device, self._world.size, self._shards())
             root = self._wrapping.apply(chosen, mesh, dtype, self.reshard_after_forward)
-            self._pacer = Pacer(root, chosen, self._world)
+            self._lockstep = Lockstep(root, chosen, self._world)
+            self._undo.callback(self._lockstep.reset)
         finally:
-            self._wrapping.seal()
+            self._wrapping.record_changes()
 
     def _choose(self, module: nn.Module) -> list[nn.Module]:
         """Returns the units, with activation checkpointing in place."""
         chosen = units.choose(module, self.wrap)
-        self._stop_recomputing = recompute.apply(units.to_recompute(module, self.activation_checkpointing, chosen))
+        for part in units.to_recompute(module, self.activation_checkpointing, chosen):
+            self._undo.enter_context(overriding(part, "forward", units.Recomputed(part)))
         return chosen
 
     def _shards(self) -> int:
@@ -89,8 +97,8 @@ class FSDPStrategy(Strategy):
         for optimizer in optimizers if self._sharded else ():
             self._wrapping.point_at_shards(optimizer)
 
-    def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        return self._pacer.run(step, args) if self._sharded else step(*args)
+    def _run_step(self, step: Callable[..., T], *args: object) -> T:
+        return self._lockstep.run(step, args) if self._sharded else step(*args)
 
     def backward(self, loss: torch.Tensor | None, optimizer: Optimizer | None, sync: bool, **options: Any) -> None:
         if not self._sharded:
@@ -100,18 +108,16 @@ class FSDPStrategy(Strategy):
                 'FSDP cannot run manual_backward with inputs or create_graph. Use toggle_optimizer, or strategy="zero".'
             )
         # Every round is averaged, because putting that off would leave whole gradients on each rank.
-        return self._pacer.backward(loss, options, counts=not self._standing_in)
+        return self._lockstep.backward(loss, options, counts=not self._standing_in)
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         if self._sharded:
-            self._pacer.before_update()
+            self._lockstep.before_update()
         return update()
 
     def teardown(self) -> None:
-        if hasattr(self, "_stop_recomputing"):
-            self._stop_recomputing()
-        if hasattr(self, "_pacer"):
-            self._pacer.abandon()
+        if hasattr(self, "_undo"):  # The call may have failed before `setup`.
+            self._undo.close()
 
     def _layout(self) -> str:
         return f"fsdp-{self._shards()}" if self._sharded else super()._layout()
@@ -122,7 +128,7 @@ class FSDPStrategy(Strategy):
     def _release(self) -> None:
         if self._sharded:
             with self._world.long_task():
-                self._wrapping.hand_back(keep=self._world.local_rank == 0)
+                self._wrapping.unshard(keep=self._world.local_rank == 0)
 
 
 @dataclass(kw_only=True, eq=False)

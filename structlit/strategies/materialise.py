@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
 
 from structlit.errors import ConfigurationError
+from structlit.utils.torch_private import own_buffers, own_parameters
 
 
 def materialise(
     module: nn.Module,
     device: torch.device,
     done: Callable[[nn.Module], None] | None = None,
-    resetting: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    resetting: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> None:
     """Allocate and initialise submodules one by one, children first, calling `done` on each.
 
@@ -49,7 +49,7 @@ def materialise(
 def _allocate(part: nn.Module, device: torch.device, real: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """Returns whether the part has tensors that are new. A tied one is allocated once, and stays tied."""
     fresh = False
-    for name, tensor in [*part._parameters.items(), *part._buffers.items()]:
+    for name, tensor in [*own_parameters(part).items(), *own_buffers(part).items()]:
         if tensor is None or not tensor.is_meta:
             continue
         if id(tensor) not in real:

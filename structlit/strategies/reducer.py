@@ -1,4 +1,4 @@
-"""torch's DistributedDataParallel, around parameters alone."""
+"""torch's DistributedDataParallel, around parameters alone. Every use of its private names is here."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,25 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from structlit.errors import ConfigurationError
+from structlit.utils.torch_private import require
 
-CARGO = 16
+_MAX_SCALARS = 16
 """How many numbers can travel with the gradients."""
+_PRIVATE_NAMES = (
+    "nn.parallel.DistributedDataParallel._remove_autograd_hooks",
+    "distributed.Reducer._rebuild_buckets",
+    "distributed.Reducer._check_reducer_finalized",
+    "_C._will_engine_execute_node",
+)
+
+
+def require_reducer(strategy: str) -> None:
+    """These have no public form, so a torch without them is refused before any process starts."""
+    require(torch, _PRIVATE_NAMES, strategy)
 
 
 class _Holder(nn.Module):
-    def __init__(self, parameters: list[torch.Tensor], sparse_layers: list[Any]) -> None:
+    def __init__(self, parameters: list[torch.Tensor], sparse_layers: list[nn.Module]) -> None:
         super().__init__()
         # DDP looks for sparse gradients by looking for these layers.
         self.sparse_layers = nn.ModuleList(sparse_layers)
@@ -43,13 +55,15 @@ class Reducer:
         parameters: list[torch.Tensor],
         *,
         uses: list[int] | None,
+        never_used: list[torch.Tensor],
         bucket_cap_mb: float | None,
         compression: str | None,
-        carries_cargo: bool,
+        carries_scalars: bool,
     ) -> None:
         """The buckets are filled and sent in the order of `parameters`.
 
-        For a static graph, `uses` says how many gradients each of them gets in one backward pass.
+        For a static graph, `uses` says how many gradients each of them gets in one backward pass, and a gradient for
+        one of `never_used` is an error.
         """
         self.parameters = parameters
         self._repeats = [p for p, count in zip(parameters, uses or (), strict=False) for _ in range(count - 1)]
@@ -59,9 +73,9 @@ class Reducer:
             if getattr(part, "sparse", False) and any(part.weight is p for p in parameters)
         ]
         self._sparse = {layer.weight for layer in layers}
-        # The cargo travels as this parameter's gradient.
+        # The scalars travel as this parameter's gradient.
         dtype = torch.promote_types(parameters[0].dtype, torch.float32)
-        self._carrier = [nn.Parameter(torch.zeros(CARGO, dtype=dtype, device="cpu"))] if carries_cargo else []
+        self._carrier = [nn.Parameter(torch.zeros(_MAX_SCALARS, dtype=dtype, device="cpu"))] if carries_scalars else []
         with _unfrozen(parameters), torch.enable_grad():
             holder = _Holder([*reversed(parameters), *self._carrier], layers)
             self._ddp = _wrap(holder, bucket_cap_mb=bucket_cap_mb, static_graph=uses is not None)
@@ -72,6 +86,7 @@ class Reducer:
         self._left_out: set[int] = set()
         self._arrived: set[int] = set()
         self._watches: list[RemovableHandle] = []
+        self._guards = [parameter.register_post_accumulate_grad_hook(_refuse_late_use) for parameter in never_used]
 
     def _fix_buckets(self, passes: int) -> None:
         """DDP lays out its buckets anew after the first backward passes, and the layout decides the order of the sums.
@@ -90,21 +105,21 @@ class Reducer:
     def average(
         self,
         loss: torch.Tensor | None,
+        scalars: Sequence[float] = (),
         inputs: list[torch.Tensor] | None = None,
-        cargo: Sequence[float] = (),
         **options: Any,
     ) -> None:
-        """Add the gradients of a loss that reaches every parameter, and average them and `cargo` over the ranks."""
+        """Add the gradients of a loss that reaches every parameter, and average them and `scalars` over the ranks."""
         with torch.enable_grad():
-            roots = [self._ddp(self._nothing() if loss is None else loss)]
-        loads: list[Any] = [None]
+            roots = [self._ddp(self._zero_loss() if loss is None else loss)]
+        seeds: list[torch.Tensor | None] = [None]
         for carrier in self._carrier:
             carrier.grad = None
             roots.append(carrier)
-            loads.append(carrier.new_tensor([*cargo, *[0.0] * (CARGO - len(cargo))]))
-        torch.autograd.backward(roots, loads, inputs=inputs and [*inputs, *self._carrier], **options)
+            seeds.append(carrier.new_tensor([*scalars, *[0.0] * (_MAX_SCALARS - len(scalars))]))
+        torch.autograd.backward(roots, seeds, inputs=inputs and [*inputs, *self._carrier], **options)
 
-    def average_some(self, loss: torch.Tensor | None, inputs: list[torch.Tensor] | None, **options: Any) -> list[bool]:
+    def average_some(self, loss: torch.Tensor | None, **options: Any) -> list[bool]:
         """The same for a loss that may leave parameters out, which get zeros. Returns which ones it gave a gradient.
 
         DDP's own search is not used. It agrees on the result over the device, so the host waits at every step.
@@ -128,7 +143,7 @@ class Reducer:
             # On a loss that needs no gradient, it is backward that explains the mistake.
             with loss.register_hook(fill_in) if loss.requires_grad else ExitStack():
                 try:
-                    loss.backward(inputs=inputs, **options)
+                    loss.backward(**options)
                 finally:
                     self._left_out = set()
         if not filled:
@@ -146,8 +161,8 @@ class Reducer:
         if gradients[0] is not None:
             self._arrived.add(index)
 
-    def unload(self, count: int, ranks: int) -> list[float]:
-        """The sums of the last cargo. Averaging has rounded them, so counts are made whole again."""
+    def scalar_sums(self, count: int, ranks: int) -> list[float]:
+        """The sums of the last scalars. Averaging has rounded them, so counts are made whole again."""
         assert self._carrier[0].grad is not None
         sums = [mean * ranks for mean in self._carrier[0].grad.tolist()[:count]]
         return [round(each) if abs(each - round(each)) <= 1e-6 * each else each for each in sums]
@@ -159,7 +174,7 @@ class Reducer:
             roots = [self._no_rows(p) if p in self._sparse else p for p in parameters]
             torch.autograd.backward(roots, [torch.zeros_like(root) for root in roots])
 
-    def _nothing(self) -> torch.Tensor:
+    def _zero_loss(self) -> torch.Tensor:
         """The loss of a rank that only joins in. It gives each parameter zeros, in order, whatever its values."""
         loss = torch.stack([self._zero_from(p) for p in reversed(self.parameters)]).sum()
         for parameter in self._repeats:
@@ -182,9 +197,16 @@ class Reducer:
         return True
 
     def close(self) -> None:
-        for watch in self._watches:
-            watch.remove()
+        for hook in self._watches + self._guards:
+            hook.remove()
         self._ddp._remove_autograd_hooks()
+
+
+def _refuse_late_use(parameter: torch.Tensor) -> None:
+    raise ConfigurationError(
+        f"static_graph=True, but the loss now uses a parameter of shape {tuple(parameter.shape)} that the first step "
+        "did not. Use find_unused_parameters=True instead."
+    )
 
 
 def _wrap(holder: nn.Module, **options: Any) -> DistributedDataParallel:

@@ -25,7 +25,7 @@ class ZeroStrategy(DDPStrategy):
         super().setup(module, device)
         self._sharded = self._owns_optimizer_state = self._world.size > 1
         self._owners: dict[torch.Tensor, int] = {}
-        self._shares: dict[Optimizer, _Share] = {}
+        self._partitions: dict[Optimizer, _Partition] = {}
         self._first_owners = 0
 
     def _setup_training(self, optimizers: list[Optimizer], *, may_leave_unused: bool) -> None:
@@ -33,22 +33,22 @@ class ZeroStrategy(DDPStrategy):
         for index, optimizer in enumerate(optimizers if self._sharded else ()):
             if isinstance(optimizer, LBFGS):
                 raise ConfigurationError('LBFGS updates all parameters as one, so it cannot be split. Use "ddp".')
-            self._shares[optimizer] = _Share(optimizer, self._module, self._world, self._owners, index)
+            self._partitions[optimizer] = _Partition(optimizer, self._module, self._world, self._owners, index)
         owned = [(name, self._owners.get(parameter)) for name, parameter in self._module.named_parameters()]
         self._first_owners = zlib.crc32(repr(owned).encode())
 
     def step(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
-        share = self._shares.get(optimizer)
-        if share is None:
+        partition = self._partitions.get(optimizer)
+        if partition is None:
             return update()
-        share.begin()
+        partition.begin()
         result = update()
-        share.end()
+        partition.end()
         return result
 
     def teardown(self) -> None:
-        for share in getattr(self, "_shares", {}).values():
-            share.close()
+        for partition in getattr(self, "_partitions", {}).values():
+            partition.close()
         super().teardown()
 
     def _layout(self) -> str:
@@ -58,12 +58,12 @@ class ZeroStrategy(DDPStrategy):
         return self._world.rank
 
     def _keeps_state_of(self, parameter: torch.Tensor) -> bool:
-        for share in self._shares.values():
-            share.assign()
+        for partition in self._partitions.values():
+            partition.assign()
         return self._owners.get(parameter, self._world.rank) == self._world.rank
 
 
-class _Share:
+class _Partition:
     """One rank's part in one optimizer's updates. An optimizer passes over parameters that have no gradient."""
 
     def __init__(
@@ -75,7 +75,7 @@ class _Share:
         self._groups = self._depth = 0
         self._hidden: dict[torch.Tensor, torch.Tensor] = {}
         self.assign()
-        # For closures, and for a step that user code takes on the bare optimizer.
+        # For closures, and for a step that user code takes on the optimizer itself.
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(lambda *_: self.end()),
@@ -124,13 +124,15 @@ class _Share:
             parameter, gradient = self._hidden.popitem()
             parameter.grad = gradient
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         self.begin()
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             return None
 
-        def with_all_gradients() -> Any:
+        def with_all_gradients() -> object:
             self._show()
             loss = closure()
             self._hide()

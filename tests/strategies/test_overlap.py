@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from structlit import TaskModule
 from structlit.errors import ConfigurationError, RankError, StructlitWarning
 from structlit.strategies import DDPStrategy, ZeroStrategy, reducer
-from structlit.strategies.ordering import arrange
+from structlit.strategies.bucket_order import arrange
 from tests.strategies.jobs import Scenarios, Tower, assert_follows, fit, plain_loop
 from tests.support.killing import dying_at, killed_and_resumed
 from tests.support.processes import on_ranks

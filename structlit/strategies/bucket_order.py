@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from structlit.distributed import World
+from structlit.utils.types import StateDict
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class BucketOrder:
         members = _trainable(parameters).union(earlier if keep_frozen else ())
         return BucketOrder(len(parameters), tuple(arrange(members, earlier, trace.order)))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"total": self.total, "indices": self.indices}
 
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from structlit.distributed import World
 from structlit.errors import ConfigurationError
+from structlit.strategies.sharded.torch_private import RootUnit
+from structlit.strategies.sharded.wrapping import Root
 
+T = TypeVar("T")
 _GATHER, _REDUCE = 1, 2
 
 
-class Pacer:
+class Lockstep:
     """Opens the root unit around steps and calls from hooks, and keeps ranks without work in step.
 
     A rank whose step returns early, or returns no loss, still holds rows that the others need. So the ranks vote
@@ -21,35 +24,32 @@ class Pacer:
     joins in with its rows or with zeros. It never uses its own graph, which may be full of NaN.
     """
 
-    def __init__(self, root: Any, units: list[nn.Module], world: World) -> None:
-        self._root, self._state, self._world = root, root._get_fsdp_state(), world
-        self._state._lazy_init()
-        found = (state._fsdp_param_group for state in self._state._state_ctx.all_states)
-        self._groups = [group for group in found if group is not None]
-        self._shards = [each.sharded_param for group in self._groups for each in group.fsdp_params]
+    def __init__(self, root: Root, units: list[nn.Module], world: World) -> None:
+        self._module, self._root, self._world = root.module, RootUnit(root), world
+        self._groups = self._root.groups
+        self._shards = [shard for group in self._groups for shard in group.shards()]
         self._has_units = bool(units)
-        self._trail = 0
+        self._history = 0
         """A hash of all collectives so far."""
         self._used: set[int] = set()
-        self.abandon()
+        self.reset()
         for index, group in enumerate(self._groups):
-            group.unshard = partial(self._gather, index, group.unshard)
-            group.post_backward = partial(self._reduce, index, group.post_backward)
+            group.intercept(partial(self._gather, index), partial(self._reduce, index))
         for part in _callable_parts(root.module, set(units)):
             part.register_forward_pre_hook(self._before_call, prepend=True)
             part.register_forward_hook(self._after_call, always_call=True)
 
-    def abandon(self) -> None:
+    def reset(self) -> None:
         """Go back to rest, after an exception too. It issues no collective."""
         self._open = self._in_step = self._in_backward = self._undecided = self._announcing = self._sat_out = False
         self._opener: nn.Module | None = None
         for group in self._groups:
-            group._to_sharded()
+            group.reshard()
 
-    def run(self, step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def run(self, step: Callable[..., T], args: tuple[object, ...]) -> T:
         training = torch.is_grad_enabled()
         # A manual step holds its own backward passes, which a rank that had left could not join.
-        manual = training and not getattr(self._root.module, "automatic_optimization", True)
+        manual = training and not getattr(self._module, "automatic_optimization", True)
         self._enter()
         self._in_step, self._undecided, self._sat_out = True, self._has_units and not manual, False
         output = step(*args)
@@ -62,7 +62,7 @@ class Pacer:
         if not training and self._has_units:
             self._agree([])
         if manual or not training:
-            self._rest()
+            self._root.post_backward()
         return output
 
     def backward(self, loss: torch.Tensor | None, options: dict[str, Any], counts: bool) -> None:
@@ -74,9 +74,9 @@ class Pacer:
         self._in_backward = True
         anyone = self._vote(working=loss is not None)
         if loss is None:
-            self._rest()
+            self._root.post_backward()
         else:
-            with loss.register_hook(self._state._pre_backward):
+            with loss.register_hook(self._root.pre_backward):
                 loss.backward(**options)
             self._stop_announcing()
         self._in_backward = False
@@ -91,31 +91,27 @@ class Pacer:
         """In a manual step, drop the gathered weights that the update is about to make stale."""
         if self._in_step:
             self._leave()
-            self._rest()
+            self._root.post_backward()
 
     def _enter(self) -> None:
         self._open = True
-        self._state._pre_forward(self._root, (), {})
+        self._root.pre_forward()
 
-    def _leave(self, output: Any = None) -> None:
+    def _leave(self, output: object = None) -> None:
         if self._open:
             self._open = False
-            self._state._post_forward(self._root, (), output)
+            self._root.post_forward(output)
 
-    def _rest(self) -> None:
-        """What FSDP does at the end of a backward pass: shard every unit, and forget the forward order."""
-        self._state._root_post_backward_final_callback()
-
-    def _before_call(self, part: nn.Module, args: Any) -> None:
+    def _before_call(self, part: nn.Module, args: object) -> None:
         if not (self._open or self._in_backward):
             self._opener = None if self._in_step else part
             self._enter()
 
-    def _after_call(self, part: nn.Module, args: Any, output: Any) -> None:
+    def _after_call(self, part: nn.Module, args: object, output: object) -> None:
         if self._opener is part:
             self._opener = None
             self._leave(output)
-            self._rest()
+            self._root.post_backward()
 
     def _vote(self, working: bool) -> bool:
         """Returns whether any rank is working. One that is not follows those that are, until they are done."""
@@ -126,7 +122,7 @@ class Pacer:
         return bool(anyone)
 
     def _agree(self, values: list[float]) -> list[float]:
-        highest, lowest, *totals = self._world.max([self._trail, -self._trail, *values], "FSDP vote")
+        highest, lowest, *totals = self._world.max([self._history, -self._history, *values], "FSDP vote")
         if highest != -lowest:
             raise ConfigurationError(_DIFFERENT_UNITS)
         return totals
@@ -138,13 +134,12 @@ class Pacer:
 
     def _follow(self, index: int, kind: int) -> None:
         group = self._groups[index]
-        group._to_sharded()
+        group.reshard()
         if kind == _GATHER:
-            group.unshard()
-            group.wait_for_unshard()
-            group._to_sharded()
+            group.gather()
+            group.reshard()
         else:
-            group.post_backward(following=True)
+            group.reduce(following=True)
 
     def _issue(self, index: int, kind: int, collective: Callable[[], None]) -> None:
         if self._undecided:
@@ -152,35 +147,29 @@ class Pacer:
             self._vote(working=True)
         if self._announcing:
             self._world.max([4 * index + kind], "next FSDP collective")
-        self._trail = (self._trail * 1_000_003 + 4 * index + kind) % (2**53 - 111)
+        self._history = (self._history * 1_000_003 + 4 * index + kind) % (2**53 - 111)
         # Not `world.collective`, because on a GPU the backward pass has a thread of its own.
         pulse = self._world.pulse
         pulse.begin_collective("weight gather" if kind == _GATHER else "gradient sync")
         collective()
         pulse.waiting = False
 
-    def _gather(self, index: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        group = self._groups[index]
-        if not group.is_unsharded and group._all_gather_result is None:
+    def _gather(self, index: int, unshard: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if self._groups[index].needs_gather():
             self._issue(index, _GATHER, partial(unshard, *args, **kwargs))
 
-    def _reduce(self, index: int, post_backward: Callable[[], None], *unused: Any, following: bool = False) -> None:
+    def _reduce(self, index: int, post_backward: Callable[[], None], *unused: object, following: bool = False) -> None:
         """Every trainable parameter of a unit gets a gradient, so that all ranks send the same ones."""
         group = self._groups[index]
-        pairs = [
-            (each.sharded_param, each._unsharded_param)
-            for each in group.fsdp_params
-            if each.sharded_param.requires_grad and hasattr(each, "_unsharded_param")
-        ]
+        pairs = group.trainable_pairs()
         used = {id(shard) for shard, gathered in pairs if gathered.grad is not None}
-        if not (pairs and (used or following or group._training_state.name == "PRE_BACKWARD")):
+        if not (pairs and (used or following or group.in_backward())):
             return post_backward()
         self._used |= used
         for _, gathered in pairs:
             if gathered.grad is None:
                 gathered.grad = torch.zeros_like(gathered)
-        if group._orig_dtype is None:  # FSDP looked when the unit was frozen.
-            group._init_mp_dtypes()
+        group.learn_dtypes()
         return self._issue(index, _REDUCE, post_backward)
 
 
