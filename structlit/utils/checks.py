@@ -3,7 +3,7 @@
 import math
 import re
 from datetime import timedelta
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from structlit.errors import ConfigurationError, suggest
 
@@ -32,12 +32,12 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ConfigurationError(f"{name}={value!r} is not known. {suggest(value, choices)}")
 
 
-def check_whole(name: str, value: Any, least: int) -> None:
+def check_whole(name: str, value: object, least: int) -> None:
     if not is_whole(value) or value < least:
         raise ConfigurationError(f"{name}={value!r}, but it must be a whole number, {least} or more.")
 
 
-def check_count_or_fraction(name: str, value: Any) -> None:
+def check_count_or_fraction(name: str, value: object) -> None:
     if value is None or (is_whole(value) and value >= 0) or (isinstance(value, float) and 0 <= value <= 1):
         return
     raise ConfigurationError(f"{name}={value!r}, but it must be a whole count, or a fraction from 0.0 to 1.0.")

@@ -6,14 +6,20 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
 
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+class Movable(Protocol):
+    """A tensor, or another object that can move itself to a device."""
+
+    def to(self, device: torch.device | str, /) -> object: ...
+
+
+def map_tensors(value: Any, change: Callable[[Movable], object]) -> object:
     """Apply `change` to each tensor, and to each other object that has a `to` method. `value` is left as it was."""
     if isinstance(value, torch.Tensor):
         return change(value)
@@ -26,13 +32,13 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
         return value
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
         return _map_fields(value, change)
-    if isinstance(value, PackedSequence) or callable(getattr(value, "to", None)):
+    if callable(getattr(value, "to", None)):
         return change(value)
     if isinstance(value, tuple):
         items = [map_tensors(item, change) for item in value]
         return kind(*items) if hasattr(value, "_fields") else kind(items)
     if isinstance(value, MutableMapping | list | deque):
-        result: Any = copy.copy(value)
+        result = copy.copy(value)
         if not isinstance(value, dict | list | deque):
             _unshare(result)
         for key in list(value) if isinstance(value, Mapping) else range(len(value)):
@@ -43,7 +49,7 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _map_fields(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_fields(value: Any, change: Callable[[Movable], object]) -> object:
     result = copy.copy(value)
     names = vars(value) if isinstance(value, SimpleNamespace) else [f.name for f in dataclasses.fields(value)]
     for name in names:
@@ -55,14 +61,14 @@ def _map_fields(value: Any, change: Callable[[Any], Any]) -> Any:
     return result
 
 
-def _unshare(mapping: Any) -> None:
+def _unshare(mapping: object) -> None:
     """A shallow copy of a mapping class still writes into the original's inner dict."""
     for name, inner in list(getattr(mapping, "__dict__", {}).items()):
         if isinstance(inner, dict):
             vars(mapping)[name] = copy.copy(inner)
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[object]:
     """The arrays, plain values and lists of plain values in a batch, in order."""
     if isinstance(value, PackedSequence):
         yield value
@@ -79,9 +85,9 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def sample_count(batch: Any) -> int:
+def sample_count(batch: object) -> int:
     """The length of the first thing in the batch that has one, or else 1."""
-    first = batch[0] if type(batch) in (tuple, list) and batch else batch
+    first = batch[0] if (type(batch) is list or type(batch) is tuple) and batch else batch
     if type(first) is torch.Tensor and first.ndim:
         return first.shape[0]
     for leaf in leaves(batch):
@@ -92,7 +98,7 @@ def sample_count(batch: Any) -> int:
     return 1
 
 
-def fingerprint(batch: Any) -> str | None:
+def fingerprint(batch: object) -> str | None:
     """A digest that is equal for equal batches in any process; None if the batch holds nothing comparable."""
     digest, seen = hashlib.sha256(), False
     for leaf in leaves(batch):
