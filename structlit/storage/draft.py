@@ -8,9 +8,7 @@ from typing import IO
 
 from structlit.errors import StorageError
 from structlit.storage.location import Location
-from structlit.storage.retry import retrying
-
-_FIRST_CONTACT = 15.0
+from structlit.storage.retry import FIRST_CONTACT, retrying
 
 
 class Draft:
@@ -25,7 +23,7 @@ class Draft:
         if file.is_local and os.path.isdir(file.url):
             raise StorageError(f"Could not write {file}: it is a folder. Name a file in it.")
         # Now, so that a place that cannot be written costs no work.
-        self._bytes = retrying(self._open, "write", file, _FIRST_CONTACT)
+        self._bytes = retrying(self._open, "write", file, FIRST_CONTACT)
 
     def _open(self) -> IO[bytes]:
         self._partial.write(b"")

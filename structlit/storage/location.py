@@ -5,11 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from structlit.errors import ConfigurationError
 from structlit.storage.secrets import redact, secrets_of
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _EXTRAS |= {"http": "http", "https": "http"}
@@ -69,7 +72,7 @@ class Location:
         cut = start + after.start() if after else len(self.url)
         return self.url[:cut], self.url[cut:]
 
-    def _resolve(self) -> tuple[Any, str]:
+    def _resolve(self) -> tuple["AbstractFileSystem", str]:
         import fsspec
 
         if self.is_local:
@@ -102,20 +105,18 @@ class Location:
         return text
 
     def exists(self) -> bool:
+        return self._info() is not None
+
+    def is_file(self) -> bool:
+        return (info := self._info()) is not None and info["type"] == "file"
+
+    def _info(self) -> dict[str, object] | None:
         # fs.exists answers False for any failure, and an outage must not look like an empty folder.
         filesystem, path = self._resolve()
         try:
-            filesystem.info(path)
+            return filesystem.info(path)
         except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
-
-    def is_file(self) -> bool:
-        filesystem, path = self._resolve()
-        try:
-            return bool(filesystem.info(path)["type"] == "file")
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+            return None
 
     def size(self) -> int:
         filesystem, path = self._resolve()

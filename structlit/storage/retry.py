@@ -12,7 +12,7 @@ from structlit.storage.location import Location
 
 T = TypeVar("T")
 _LONGEST_PAUSE = 8.0
-_FIRST_CONTACT = 15.0
+FIRST_CONTACT = 15.0
 _FIRST_CONTACT_IF_BUSY = 120.0
 _BUGS = (NotImplementedError, TypeError, NameError, AssertionError, pickle.PicklingError)
 """Raised by the action itself, and not by storage that is down."""
@@ -60,7 +60,7 @@ def first_contact(action: Callable[[], T], verb: str, where: Location) -> T:
         busy = getattr(error, "errno", None) == errno.EBUSY or _status(error) in (429, 503)
         return _FIRST_CONTACT_IF_BUSY if busy else None
 
-    return retrying(action, verb, where, _FIRST_CONTACT, patience)
+    return retrying(action, verb, where, FIRST_CONTACT, patience)
 
 
 def _status(error: Exception) -> int:

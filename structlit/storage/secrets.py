@@ -1,8 +1,7 @@
 """Keeping credentials out of messages and records."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
 _SECRET_NAME = re.compile(
@@ -15,7 +14,7 @@ _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_st
 _LOGIN = re.compile(r"(?<=://)[^/\s:@]*:(?!\d+/)(\S*)@|(?:(?<=http://)|(?<=https://))([^/\s:@]+)@")
 
 
-def is_secret(name: str, value: Any) -> bool:
+def is_secret(name: str, value: object) -> bool:
     """Whether a hyperparameter or config entry holds a credential. `pad_token` and `sort_key` do not."""
     is_named = name == "storage_options" or bool(_SECRET_NAME.search(name))
     return is_named and not isinstance(value, int | float | None)
@@ -26,13 +25,13 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", _LOGIN.sub("", text))
 
 
-def secrets_of(url: str, options: dict[str, Any]) -> Iterator[str]:
+def secrets_of(url: str, options: Mapping[str, object]) -> Iterator[str]:
     """The passwords in a URL, and the credentials among its storage options."""
     logins = [match[1] or match[2] or "" for match in _LOGIN.finditer(url)]
     return _secrets({"url": {"pass": logins + [unquote(login) for login in logins]}, **options})
 
 
-def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
+def _secrets(value: object, secret: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _secrets(item, secret or bool(_SECRET_OPTION.search(str(name))))
