@@ -5,15 +5,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils.module_tracker import ModuleTracker
 
 from structlit.errors import HangError
 
 T = TypeVar("T")
 _BROADCAST_BYTES = 64 * 2**20
+_AUTOGRAD = ModuleTracker()
+"""Never entered, so it tracks nothing. Its `is_bw` is the public way to ask whether a backward pass is running."""
 
 
 @dataclass(slots=True)
@@ -57,10 +60,11 @@ class World:
     local_size: int = 1
     node_rank: int = 0
     store: Any = None
-    notes: Any = None
+    """A `dist.Store`, or None in a job of one process."""
+    notes: dist.Store | None = None
     """A store that outlasts restarts of the workers, if there can be any."""
-    host_group: Any = None
-    host_axes: Sequence[Any] = ()
+    host_group: dist.ProcessGroup | None = None
+    host_axes: Sequence[dist.ProcessGroup] = ()
     """In a large job, this rank's line along each axis of a grid of ranks. Numbers are reduced along each in turn."""
     pulse: Pulse = field(default_factory=Pulse)
     on_fault: Callable[[BaseException], None] = lambda error: None
@@ -88,11 +92,12 @@ class World:
         """Begin a sum over the ranks, and return the function that waits for it. Every rank must call that too."""
         return self._start_reduce(values, dist.ReduceOp.SUM, what)
 
-    def _start_reduce(self, values: list[float], op: Any, what: str) -> Callable[[], list[float]]:
+    def _start_reduce(self, values: list[float], op: dist.ReduceOp.RedOpType, what: str) -> Callable[[], list[float]]:
         buffer = torch.tensor(values, dtype=torch.float64, device="cpu")
         pulse = self.pulse
         pulse.begin_collective(what, waiting=False)
         first, *others = self.host_axes or (self.host_group,)
+        assert first is not None
         work = first.allreduce(buffer, op)
 
         def wait() -> list[float]:
@@ -117,7 +122,7 @@ class World:
         """Every rank's value on rank 0, and an empty list elsewhere."""
         if self.size == 1:
             return [value]
-        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        values = [value] * self.size if self.rank == 0 else None
         with self.collective(what):
             dist.gather_object(value, values, 0, group=self.host_group)
         return values or []
@@ -125,36 +130,35 @@ class World:
     def all_gather(self, value: T, what: str) -> list[T]:
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        values = [value] * self.size
         with self.collective(what):
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def from_rank_zero(self, work: Callable[[], T], what: str) -> T:
         """Do something on rank 0 alone, however long it takes, and give every rank the result."""
-        result: Any = None
+        results = []
         if self.rank == 0:
             with self.long_task():
-                result = work()
-        return self.broadcast(result, what)
+                results.append(work())
+        return self.broadcast(results, what)[0]
 
-    def sum_tensor(self, tensor: torch.Tensor, what: str, group: Any = None) -> torch.Tensor:
+    def sum_tensor(self, tensor: torch.Tensor, what: str, group: dist.ProcessGroup | None = None) -> torch.Tensor:
         """A sum on the device, through which gradients flow."""
         if self.size == 1:
             return tensor
         with self.collective(what):
-            return _Sum.apply(tensor, group)
+            return _AllReduce.apply(tensor, group)
 
-    def stack_tensor(self, tensor: torch.Tensor, what: str, group: Any = None) -> torch.Tensor:
+    def stack_tensor(self, tensor: torch.Tensor, what: str, group: dist.ProcessGroup | None = None) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension."""
         with self.collective(what):
-            return _Stack.apply(tensor.to(self.device).contiguous(), group)
+            return _AllGather.apply(tensor.to(self.device).contiguous(), group)
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor], what: str, source: int = 0) -> None:
         if self.size > 1 and tensors:
             with self.collective(what):
-                detached = [tensor.detach() for tensor in tensors]
-                dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BYTES, source)  # type: ignore[arg-type]
+                _broadcast_in_place([tensor.detach() for tensor in tensors], source)
 
     def meet(self, call: str, timeout: float) -> None:
         """A barrier for calls that user code makes, which tells the user when some rank never makes them."""
@@ -174,7 +178,7 @@ class World:
     def collective(self, what: str) -> Iterator[None]:
         """Record a collective for the report on a hang."""
         # On a GPU, what a backward pass recomputes runs in autograd's thread, while the main one waits for it.
-        if threading.get_ident() != self._thread and self.size > 1 and torch._C._current_graph_task_id() == -1:
+        if threading.get_ident() != self._thread and self.size > 1 and not _AUTOGRAD.is_bw:
             raise RuntimeError(f"The collective '{what}' was issued from a background thread. Call it from a hook.")
         self.pulse.begin_collective(what)
         try:
@@ -186,7 +190,18 @@ class World:
         return self.pulse.long_task()
 
 
-def await_count(store: Any, key: str, wanted: int, patience: float) -> int:
+def _broadcast_in_place(tensors: list[torch.Tensor], source: int) -> None:
+    # Private, but it sends many small tensors as one message.
+    if coalesced := getattr(dist, "_broadcast_coalesced", None):
+        coalesced(dist.group.WORLD, tensors, _BROADCAST_BYTES, source)
+        return
+    for tensor in tensors:
+        buffer = tensor.contiguous()
+        dist.broadcast(buffer, source)
+        tensor.copy_(buffer)
+
+
+def await_count(store: dist.Store, key: str, wanted: int, patience: float) -> int:
     """Wait for a counter to reach `wanted`, and return how far it got.
 
     Polled, because a blocking wait would hold up signals and every other user of the connection.
@@ -194,35 +209,39 @@ def await_count(store: Any, key: str, wanted: int, patience: float) -> int:
     began = time.monotonic()
     while (count := store.add(key, 0)) < wanted and (waited := time.monotonic() - began) < patience:
         time.sleep(min(0.002 + waited / 20, 0.5))
-    return int(count)
+    return count
 
 
-class _Sum(torch.autograd.Function):
+class _Context(Protocol):
+    group: dist.ProcessGroup | None
+
+
+class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    def forward(ctx: _Context, tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         total, ctx.group = tensor.clone(memory_format=torch.contiguous_format), group
         dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Sum.apply(gradient, ctx.group), None
+    def backward(ctx: _Context, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _AllReduce.apply(gradient, ctx.group), None
 
 
-class _Stack(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    def forward(ctx: _Context, tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         parts, ctx.group = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))], group
         dist.all_gather(parts, tensor, group=group)
         return torch.stack(parts)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Sum.apply(gradient, ctx.group)[dist.get_rank(ctx.group)], None
+    def backward(ctx: _Context, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _AllReduce.apply(gradient, ctx.group)[dist.get_rank(ctx.group)], None
 
 
-def gather_ragged(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+def gather_ragged(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> list[torch.Tensor]:
     """Every rank's tensor, whatever its shape, without the empty ones of ranks that have seen nothing."""
-    parts: list[Any] = [None] * dist.get_world_size(group)
+    parts = [tensor] * dist.get_world_size(group)
     dist.all_gather_object(parts, tensor.detach().cpu(), group=group)
     return [part.to(tensor.device) for part in parts if part.numel()] or [tensor]
