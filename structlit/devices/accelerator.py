@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from structlit.devices.base import Device
-from structlit.utils.tree import map_tensors
+from structlit.utils.tree import Movable, map_tensors
 
 _FUSED_KERNELS = ("aten::_fused_adam_", "aten::_fused_adamw_", "aten::_fused_sgd_")
 _in_flight: dict[torch.device, torch.Event] = {}
@@ -40,17 +39,15 @@ class Accelerator(Device):
         return bool(self._module.is_bf16_supported(**{"including_emulation": False} if takes_choice else {}))
 
     def fuses(self, dtype: torch.dtype) -> bool:
-        key = torch._C._dispatch_key_for_device(self.place.type)
-        has_kernels = all(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for name in _FUSED_KERNELS)
-        return has_kernels and dtype.is_floating_point
+        return dtype.is_floating_point and _has_fused_kernels(self.place.type)
 
-    def send(self, batch: Any) -> Any:
+    def send(self, batch: object) -> object:
         return map_tensors(batch, self._send_item)
 
-    def _send_item(self, item: Any) -> Any:
+    def _send_item(self, item: Movable) -> object:
         if isinstance(item, torch.Tensor):
             return self._send_tensor(item)
-        with _Sending(self.place, self._send_tensor):
+        with _InterceptTo(self.place, self._send_tensor):
             return item.to(self.place)
 
     def _send_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -110,7 +107,16 @@ class Accelerator(Device):
         return int(self._module.max_memory_allocated(self.place)) if counted else None
 
 
-class _Sending(TorchFunctionMode):
+def _has_fused_kernels(kind: str) -> bool:
+    try:
+        # Private, but only the dispatcher knows what another vendor's device has.
+        key = torch._C._dispatch_key_for_device(kind)
+        return all(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for name in _FUSED_KERNELS)
+    except AttributeError:
+        return kind == "cuda"
+
+
+class _InterceptTo(TorchFunctionMode):
     """Lets a batch's own `to` decide which tensors move, while `send` moves them.
 
     Passing it `non_blocking=True` would not do: not every class takes that, and only pinned memory spares the wait.
@@ -120,12 +126,18 @@ class _Sending(TorchFunctionMode):
         super().__init__()
         self._place, self._send = place, send
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        if function is torch.Tensor.to:
+        if function is torch.Tensor.to and isinstance(tensor := args[0], torch.Tensor):
             target = kwargs.get("device", args[1] if len(args) > 1 else None)
             if isinstance(target, torch.device | str) and torch.device(target) == self._place:
-                args = (self._send(args[0]), *args[1:])
+                args = (self._send(tensor), *args[1:])
         return function(*args, **kwargs)
 
 

@@ -1,7 +1,5 @@
 """What the framework asks of a device."""
 
-from typing import Any
-
 import torch
 
 from structlit.utils.tree import map_tensors
@@ -39,7 +37,7 @@ class Device:
     def start_graph_step(self) -> None:
         """Say that graphs may now overwrite what they have returned so far."""
 
-    def send(self, batch: Any) -> Any:
+    def send(self, batch: object) -> object:
         """The batch on this device, with every container's type intact."""
         return map_tensors(batch, lambda item: item.to(self.place))
 

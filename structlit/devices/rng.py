@@ -4,13 +4,14 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from structlit.devices import device_for
+from structlit.devices.machine import device_for
 from structlit.errors import ConfigurationError
+from structlit.utils.types import StateDict
 
 CPU = torch.device("cpu")
 
@@ -40,14 +41,14 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
-def get_state(device: torch.device = CPU) -> dict[str, Any]:
+def get_state(device: torch.device = CPU) -> StateDict:
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(legacy=False), "python": random.getstate()}
     if (own := device_for(device).rng_state()) is not None:
         state[device.type] = own
     return state
 
 
-def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+def set_state(state: StateDict, device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
@@ -66,3 +67,41 @@ def forked(device: torch.device = CPU, seed: int | None = None) -> Iterator[None
         yield
     finally:
         set_state(state, device)
+
+
+@dataclass
+class LazyFork:
+    """Does what `forked` does, for each of a series of reads, but seeds the device only where that is needed.
+
+    Few sources draw there, and each seeding makes a GPU's recurrent layers rebuild their dropout state. So the device
+    is seeded for the first read, and for all those after one that is seen to draw.
+    """
+
+    device: torch.device
+    since: int | None = None
+    """The first read that has drawn on the device."""
+    state: torch.Tensor | None = None
+    """What that read drew from. Unless it is read 0, this was training's state, and no seed brings it back."""
+
+    @contextmanager
+    def read(self, number: int, seed: int) -> Iterator[None]:
+        device = device_for(self.device)
+        if (outer := device.rng_state()) is None:
+            with forked(seed=seed):
+                yield
+            return
+        if number == self.since and self.state is not None:
+            device.set_rng_state(self.state)
+        elif number == 0 or (self.since is not None and number >= self.since):
+            device.seed(seed)
+        start = device.rng_state()
+        try:
+            with forked(seed=seed):
+                yield
+        finally:
+            end = device.rng_state()
+            assert start is not None and end is not None
+            if self.since is None and not end.equal(start):
+                self.since, self.state = number, start
+            if not end.equal(outer):
+                device.set_rng_state(outer)

@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from structlit.devices.machine import accelerator_count, accelerator_type
 from structlit.errors import ConfigurationError
@@ -20,10 +19,10 @@ class Selection:
     """On each node."""
     argument: str | None = None
     """The argument that has fixed that number. Without one, a launcher may have any other."""
-    value: Any = None
+    value: object = None
 
 
-def select(gpus: Any, processes: int | None, accelerator: str, devices: Any) -> Selection:
+def select(gpus: object, processes: int | None, accelerator: str, devices: object) -> Selection:
     _check_agreement(gpus, processes, accelerator, devices)
     if processes is not None:
         return Selection((), processes, "processes", processes)
@@ -42,11 +41,11 @@ def select(gpus: Any, processes: int | None, accelerator: str, devices: Any) -> 
     return _fixed("devices", devices, wanted, 'a count from 1, a list of ids such as [0, 2], or "auto"')
 
 
-def _is_zero(gpus: Any) -> bool:
+def _is_zero(gpus: object) -> bool:
     return gpus == 0 and not isinstance(gpus, bool)
 
 
-def _check_agreement(gpus: Any, processes: int | None, accelerator: str, devices: Any) -> None:
+def _check_agreement(gpus: object, processes: int | None, accelerator: str, devices: object) -> None:
     if gpus not in (None, 0) and processes is not None:
         raise ConfigurationError(
             f"gpus={gpus!r} and processes={processes} are both set. "
@@ -67,7 +66,7 @@ def _check_agreement(gpus: Any, processes: int | None, accelerator: str, devices
         raise ConfigurationError(f'accelerator={accelerator!r}, but {found}. Use "auto", or "cpu".')
 
 
-def _read_devices(devices: Any) -> Any:
+def _read_devices(devices: object) -> object:
     """Lightning also takes a count or ids as text, such as "2" or "0,1", and -1 for all."""
     if isinstance(devices, str) and re.fullmatch(r" *-?[0-9]+ *", devices):
         devices = int(devices)
@@ -76,7 +75,7 @@ def _read_devices(devices: Any) -> Any:
     return "auto" if is_whole(devices) and devices == -1 else devices
 
 
-def _fixed(argument: str, value: Any, wanted: Any, forms: str) -> Selection:
+def _fixed(argument: str, value: object, wanted: object, forms: str) -> Selection:
     asked, visible = f"{argument}={value!r}", accelerator_count()
     if wanted == "all" and argument == "gpus":
         if not visible:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-Switches = dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]
+Switches = dict[str, tuple[Callable[[], object], Callable[[Any], object]]]
 """How to read and how to set each."""
 
 # In this order: the older switches for TF32 also set the newer `fp32_precision` ones.
@@ -33,7 +33,7 @@ def backend_switches() -> Switches:
     }
 
 
-def _set_flag(flag: str, value: Any) -> None:
+def _set_flag(flag: str, value: object) -> None:
     owner, _, name = f"backends.{flag}".rpartition(".")
     setattr(attrgetter(owner)(torch), name, value)
 
