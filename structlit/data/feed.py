@@ -1,16 +1,19 @@
 """What the loops see of a loader: windows of batches, from a position that can be saved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from structlit.devices import rng
 from structlit.distributed import World
-from structlit.errors import ConfigurationError
+from structlit.errors import ConfigurationError, warn
+from structlit.utils.types import StateDict
 
-Batch = tuple[Any, int]
+T = TypeVar("T")
+Batch = tuple[object, int]
 """A batch and its sample count."""
 
 
@@ -31,7 +34,7 @@ class FeedContext:
     draws: int | None = None
     """What seeds the loader's workers in place of `seed`, in a call whose augmentations must be new ones."""
 
-    def own_draws(self, *purpose: object) -> AbstractContextManager[None]:
+    def fork_rng(self, *purpose: object) -> AbstractContextManager[None]:
         """Seed the generators for `purpose`, and keep what is drawn or seeded meanwhile away from training."""
         return rng.forked(self.world.device, rng.derive(self.seed, self.name, *purpose))
 
@@ -64,6 +67,8 @@ class Feed(ABC):
     """Whether steps draw from different data sets, and so may use different parameters."""
     dataset_name: str | None = None
     """For evaluation over named data sets: this one's name. Its metrics also count towards overall ones."""
+    _kind: str
+    """What checkpoints call this kind of feed."""
 
     def __init__(self, context: FeedContext) -> None:
         self.context = context
@@ -93,7 +98,7 @@ class Feed(ABC):
         """End any worker processes."""
 
     @abstractmethod
-    def mark(self) -> Any:
+    def mark(self) -> object:
         """The position, cheaply enough to ask at every step."""
 
     @abstractmethod
@@ -101,14 +106,19 @@ class Feed(ABC):
         """Make `state_dict` describe an earlier `mark` of this epoch. Nothing is read afterwards."""
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """This rank's position."""
 
     @abstractmethod
-    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+    def load_state_dict(self, states: list[StateDict]) -> None:
         """Take the position from the states of all ranks of a job, which may have had another size."""
 
-    def _cap(self, rounds: int | None) -> int | None:
+    def _set_length(self, rounds: int | None) -> None:
+        """Apply `limit_*_batches` to the `rounds` that the data has, if that is known."""
+        most = self._max_rounds = self._limit(rounds)
+        self.length = rounds if most is None else min(most, rounds or most)
+
+    def _limit(self, rounds: int | None) -> int | None:
         """The most rounds that `limit_*_batches` allows of so many; None for no bound."""
         limit = self.context.limit
         if not isinstance(limit, float):
@@ -134,21 +144,34 @@ class Feed(ABC):
         busy = [count for count in counts if count]
         return [i < mine for i in range(len(busy))], all(count == world.size for count in busy)
 
-    def _check_kind(self, state: dict[str, Any], kind: str) -> None:
-        if state["kind"] != kind:
+    def _check_kind(self, state: StateDict) -> None:
+        if state["kind"] != self._kind:
             raise ConfigurationError(
                 f"The checkpoint stopped inside an epoch of {state['kind']} data, but the {self.context.name} is now "
-                f"{kind}. Resume with the same kind of loader, or from a checkpoint at the end of an epoch."
+                f"{self._kind}. Resume with the same kind of loader, or from a checkpoint at the end of an epoch."
             )
 
+    def _warn_of_restart(self, ranks_before: int) -> None:
+        warn(
+            f"The {self.context.name} shares out its data itself, so its position on {ranks_before} process(es) means "
+            f"nothing on {self.context.world.size}: this epoch's data starts again. Resume on {ranks_before}, or let "
+            "the Engine share it out (with structlit.data.shard, for a stream)."
+        )
 
-def length_of(source: Any) -> int | None:
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def length_of(source: object) -> int | None:
     try:
-        return len(source)
+        return len(source) if isinstance(source, Sized) else None
     except (TypeError, NotImplementedError):
         return None
 
 
-def tell_epoch(target: Any, epoch: int) -> None:
+def set_epoch_on(target: object, epoch: int) -> None:
     if callable(set_epoch := getattr(target, "set_epoch", None)):
         set_epoch(epoch)

@@ -5,54 +5,55 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice, tee
-from typing import Any
 
 from torch.utils.data import DataLoader
 
-from structlit.data.feed import Batch, Feed, FeedContext, Window, length_of, tell_epoch
-from structlit.data.loading import Loading, makes_new_batches
-from structlit.data.order import Order, chunks, draw_base_seed
+from structlit.data.feed import Batch, Feed, FeedContext, Window, chunks, length_of, set_epoch_on
+from structlit.data.fetch import BatchFetcher, makes_new_batches
+from structlit.data.sampler import GlobalSampler, draw_base_seed
 from structlit.devices import rng
 from structlit.devices.accelerator import wait_for_copies
 from structlit.errors import ConfigurationError, warn
 from structlit.utils.tree import fingerprint, sample_count
+from structlit.utils.types import StateDict
 
-_Round = tuple[int, list[list[Any]]]
+_Round = tuple[int, list[list[object]]]
 """The position before a round, and its batches of indices in rank order."""
 
 
 class IndexedFeed(Feed):
     """Deals the batches of one global order to the ranks in turn. The position counts the indices dealt."""
 
-    def __init__(self, loader: DataLoader[Any], context: FeedContext, *, listed: bool = False) -> None:
+    _kind = "indexed"
+
+    def __init__(self, loader: DataLoader[object], context: FeedContext, *, listed: bool = False) -> None:
         super().__init__(context)
         self._loader, self._listed = loader, listed
-        self._order, self._loading = Order(loader, context), Loading(loader)
+        self._sampler, self._fetcher = GlobalSampler(loader, context), BatchFetcher(loader)
         self._batched = loader.batch_sampler is not None
-        self.batch_size = self._order.batch_size if self._batched else None
+        self.batch_size = self._sampler.batch_size if self._batched else None
         self.may_reuse = not (listed or makes_new_batches(loader))
         self._position = 0
-        self._known_as: str | None = None
+        self._order_hash: str | None = None
 
-        world, count = context.world, self._order.count()
+        world, count = context.world, self._sampler.count()
         sample = fingerprint(loader.dataset[0]) if listed and count else None
         views = world.all_gather((count, length_of(loader.dataset), sample), f"size of the {context.name}")
-        self._per_rank = self._order.per_rank or len(set(views)) > 1
+        self._per_rank = self._sampler.per_rank or len(set(views)) > 1
         self._place, self._ranks = (0, 1) if self._per_rank else (world.rank, world.size)
         # Evaluation drops only what one process would, so that its metrics do not depend on the ranks.
-        self._whole_rounds = self._order.drop_last and context.training
+        self._whole_rounds = self._sampler.drop_last and context.training
         counts = [view[0] for view in views if view[0] is not None]
         rounds = None
         if len(counts) == world.size:
             rounds = max(counts) // self._ranks if self._whole_rounds else -(-max(counts) // self._ranks)
         if rounds == 0:
             raise ConfigurationError(self._why_empty())
-        self._most = self._cap(rounds)
-        self.length = rounds if self._most is None else min(self._most, rounds or self._most)
+        self._set_length(rounds)
 
     def _why_empty(self) -> str:
         name, samples = self.context.name, length_of(self._loader.dataset)
-        if samples and self._order.drop_last:
+        if samples and self._sampler.drop_last:
             return (
                 f"The {name} is empty: drop_last=True drops all {samples} samples, fewer than one batch of "
                 f"{self.batch_size} on each of {self._ranks} process(es). Use a smaller batch, or drop_last=False."
@@ -65,15 +66,14 @@ class IndexedFeed(Feed):
             draw_base_seed(self._loader, epoch)
         if context.training:
             # Evaluation may share the data set, and comes in the middle of an epoch.
-            with context.own_draws("set_epoch", epoch):
-                tell_epoch(self._loader.dataset, epoch)
-        batches, head = self._order.batches(epoch, self._position)
-        self._recognise(head)
+            with context.fork_rng("set_epoch", epoch):
+                set_epoch_on(self._loader.dataset, epoch)
+        batches, head = self._sampler.batches(epoch, self._position)
+        self._check_order(head)
         rounds = self._deal(batches)
-        if self._most is not None:
-            rounds = islice(rounds, max(self._most - self.index, 0))
-        self._loaded: Iterator[Any] | None = None
-        if self._loading.in_workers:
+        if self._max_rounds is not None:
+            rounds = islice(rounds, max(self._max_rounds - self.index, 0))
+        if self._loader.num_workers:
             rounds, ahead = tee(rounds)
             owner = context.world.rank if self._per_rank else None
             derive = partial(rng.derive, context.draws or context.seed, context.name, epoch)
@@ -82,23 +82,23 @@ class IndexedFeed(Feed):
                 for at, dealt in ahead
                 for mine in dealt[self._place : self._place + 1]
             )
-            self._loaded = self._loading.through_workers(tasks, derive("workers", context.world.rank))
+            self._fetcher.start_workers(tasks, derive("workers", context.world.rank))
         self._rounds, self._next = rounds, next(rounds, None)
-        self._example = self._next[1][0] if self._next else [0]
+        self._example: list[object] = self._next[1][0] if self._next else [0]
         self.exhausted = self._next is None and not self._per_rank
 
-    def _recognise(self, head: list[Any]) -> None:
+    def _check_order(self, head: list[object]) -> None:
         """Check that this epoch's order is the one that the other ranks, and the checkpoint, have."""
         context = self.context
-        known_as = hashlib.sha256(repr([fingerprint(item) for item in head]).encode()).hexdigest()[:16]
-        if self._position and self._known_as not in (None, known_as):
+        order_hash = hashlib.sha256(repr([fingerprint(item) for item in head]).encode()).hexdigest()[:16]
+        if self._position and self._order_hash not in (None, order_hash):
             warn(
                 f"The {context.name}'s order is not the one that the checkpoint stopped in, so the rest of this epoch "
                 "may repeat or miss samples. The data set has changed, or its sampler has an unseeded generator."
             )
-        self._known_as = known_as
+        self._order_hash = order_hash
         if self._ranks > 1:
-            number = float(int(known_as[:12], 16))
+            number = float(int(order_hash[:12], 16))
             most, least = context.world.max([number, -number], f"order of the {context.name}")
             if most != -least:
                 raise ConfigurationError(
@@ -106,7 +106,7 @@ class IndexedFeed(Feed):
                     "the Engine will share out its batches, or, if it shares them out itself, give it `num_replicas`."
                 )
 
-    def _deal(self, batches: Iterator[list[Any]]) -> Iterator[_Round]:
+    def _deal(self, batches: Iterator[list[object]]) -> Iterator[_Round]:
         position = self._position
         for dealt in map(list, zip(batches)) if self._ranks == 1 else chunks(batches, self._ranks):
             if self._whole_rounds and len(dealt) < self._ranks:
@@ -137,10 +137,11 @@ class IndexedFeed(Feed):
         self.index += len(present)
         return window
 
-    def _load(self, indices: list[Any]) -> Batch:
+    def _load(self, indices: list[object]) -> Batch:
         if self.may_reuse:
             wait_for_copies()
-        batch = self._loading.load(indices) if self._loaded is None else next(self._loaded)
+        fetcher = self._fetcher
+        batch = fetcher.load(indices) if fetcher.from_workers is None else next(fetcher.from_workers)
         return batch, len(indices) if self._batched else sample_count(batch)
 
     def stand_in(self) -> Batch:
@@ -151,17 +152,17 @@ class IndexedFeed(Feed):
             )
         if self.may_reuse:
             wait_for_copies()
-        batch = self._loading.load(self._example)
+        batch = self._fetcher.load(self._example)
         return batch, sample_count(batch)
 
     def reset(self) -> None:
         self.index = self._position = 0
-        self._order.end_pass()
-        self._loading.end_epoch()
+        self._sampler.end_pass()
+        self._fetcher.end_epoch()
 
     def close(self) -> None:
-        self._order.end_pass()
-        self._loading.close()
+        self._sampler.end_pass()
+        self._fetcher.close()
 
     def mark(self) -> tuple[int, int]:
         return self.index, self._position
@@ -169,39 +170,31 @@ class IndexedFeed(Feed):
     def rewind(self, mark: tuple[int, int]) -> None:
         self.index, self._position = mark
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
-            "kind": "indexed",
+            "kind": self._kind,
             "position": self._position,
             "index": self.index,
             "span": self._span,
             "per_rank": self._per_rank,
-            "order": self._known_as,
-            "blocks_read": dict(self._order.blocks_read),
+            "order": self._order_hash,
+            "blocks_read": dict(self._sampler.blocks_read),
         }
 
     @property
     def _span(self) -> int:
-        return self._ranks * (self._order.batch_size or 1)
+        return self._ranks * (self._sampler.batch_size or 1)
 
-    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+    def load_state_dict(self, states: list[StateDict]) -> None:
         world = self.context.world
         state = states[world.rank if len(states) == world.size else 0]
-        self._order.blocks_read = dict(state.get("blocks_read", {}))
+        self._sampler.blocks_read = dict(state.get("blocks_read", {}))
         if state["index"] == 0:
             return
-        self._check_kind(state, "indexed")
+        self._check_kind(state)
         if state["per_rank"] != self._per_rank or (self._per_rank and len(states) != world.size):
-            warn(restarts_epoch(self.context, len(states)))
+            self._warn_of_restart(len(states))
             return
-        self._position, self._known_as = state["position"], state["order"]
+        self._position, self._order_hash = state["position"], state["order"]
         # Rounded down, so that a limit that is not reached stays not reached.
         self.index = max(math.floor(state["index"] * state["span"] / self._span), 1)
-
-
-def restarts_epoch(context: FeedContext, before: int) -> str:
-    return (
-        f"The {context.name} shares out its data itself, so its position on {before} process(es) means nothing on "
-        f"{context.world.size}: this epoch's data starts again. Resume on {before}, or let the Engine share it out "
-        "(with structlit.data.shard, for a stream)."
-    )

@@ -5,11 +5,9 @@ import numbers
 import random
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from structlit.data.draws import SourceDraws
 from structlit.devices import rng
 from structlit.errors import ConfigurationError, suggest
 from structlit.utils.checks import check_whole
@@ -61,12 +59,12 @@ class Mixing:
         return [name for name in names if name in wanted]
 
     def choose(
-        self, sizes: Mapping[str, Any], seed: int, epoch: int, step: int, per_epoch: int, device: torch.device = rng.CPU
+        self, sizes: Mapping[str, int], seed: int, epoch: int, step: int, per_epoch: int, device: torch.device = rng.CPU
     ) -> str:
         """`sizes` are the data sets' numbers of steps. The answer depends on the arguments alone."""
         names, seed = list(sizes), rng.derive(seed, "mixing", epoch, step)
         if callable(self.rule):
-            with (draws := SourceDraws(device)).read(1, seed):
+            with (draws := rng.LazyFork(device)).read(1, seed):
                 name = self.rule(epoch, step)
             if draws.since is not None:
                 # It has drawn training's numbers on the device, which differ between ranks.
@@ -84,7 +82,7 @@ class Mixing:
         return random.Random(seed).choices(names, [weights[name] for name in names])[0]
 
 
-def _check_ratios(ratios: Any, names: Collection[str]) -> None:
+def _check_ratios(ratios: object, names: Collection[str]) -> None:
     if not isinstance(ratios, Mapping):
         raise ConfigurationError(
             f'mixing="ratios" needs a ratio by name, as in ratios={dict.fromkeys(names, 1)}, but got {ratios!r}.'

@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from structlit.devices import device_for
 from structlit.errors import ConfigurationError
 from structlit.hparams import HasHyperparameters
+from structlit.utils.types import StateDict
 
 if TYPE_CHECKING:
     from structlit.protocol import Trainer
@@ -39,7 +41,7 @@ class DataHooks:
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return batch
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Move a batch. Override it for a type that is no container and has no `to` method."""
         return device_for(device).send(batch)
 
@@ -56,23 +58,23 @@ class DataModule(DataHooks, HasHyperparameters):
     def on_exception(self, exception: BaseException) -> None:
         """The call has failed. It runs before `teardown`."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What to keep in each checkpoint. The position in the epoch is kept without it."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         pass
 
     @classmethod
     def from_datasets(
         cls,
-        train_dataset: Any = None,
-        val_dataset: Any = None,
-        test_dataset: Any = None,
-        predict_dataset: Any = None,
+        train_dataset: object = None,
+        val_dataset: object = None,
+        test_dataset: object = None,
+        predict_dataset: object = None,
         batch_size: int = 1,
         num_workers: int = 0,
-        **loader_options: Any,
+        **loader_options: object,
     ) -> "DataModule":
         """A data module that shuffles the training set and reads the others in order.
 
@@ -88,10 +90,10 @@ class DataModule(DataHooks, HasHyperparameters):
 
 
 class _FromDatasets(DataModule):
-    def __init__(self, train: Any, val: Any, test: Any, predict: Any, options: dict[str, Any]) -> None:
+    def __init__(self, train: object, val: object, test: object, predict: object, options: dict[str, Any]) -> None:
         self.train, self.val, self.test, self.predict, self.options = train, val, test, predict, options
 
-    def _loader(self, dataset: Any, training: bool = False) -> Any:
+    def _loader(self, dataset: Any, training: bool = False) -> object:
         if dataset is None:
             return None
         if isinstance(dataset, dict):
@@ -101,14 +103,14 @@ class _FromDatasets(DataModule):
         options = {"shuffle": not isinstance(dataset, IterableDataset), **self.options}
         return DataLoader(dataset, **(options if training else options | {"shuffle": False, "drop_last": False}))
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> object:
         return self._loader(self.train, training=True)
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> object:
         return self._loader(self.val)
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> object:
         return self._loader(self.test)
 
-    def predict_dataloader(self) -> Any:
+    def predict_dataloader(self) -> object:
         return self._loader(self.predict)

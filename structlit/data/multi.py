@@ -1,14 +1,17 @@
 """Several data modules as one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from structlit.data.mixing import Mixing, Rule
 from structlit.data.module import DataModule
 from structlit.data.open import Mixture, NamedLoaders, loaders_in
 from structlit.devices import rng
 from structlit.errors import ConfigurationError
+from structlit.utils.types import StateDict
 
 if TYPE_CHECKING:
     from structlit.protocol import Trainer
@@ -22,7 +25,7 @@ class MultiDataModule(DataModule):
     set in `self.trainer.dataset_name`.
     """
 
-    _trainer: Any = None
+    _trainer: "Trainer | None" = None
 
     def __init__(
         self,
@@ -52,8 +55,7 @@ class MultiDataModule(DataModule):
 
     @property
     def trainer(self) -> "Trainer | None":
-        trainer: Trainer | None = self._trainer
-        return trainer
+        return self._trainer
 
     @trainer.setter
     def trainer(self, trainer: "Trainer | None") -> None:
@@ -67,7 +69,7 @@ class MultiDataModule(DataModule):
     def setup(self, stage: str) -> None:
         self._ask_each("setup", stage)
 
-    def _ask_each(self, method: str, *args: Any) -> dict[str, Any]:
+    def _ask_each(self, method: str, *args: object) -> dict[str, object]:
         answers = {}
         for name, child in self.datamodules.items():
             # Each gets the draws that it would get alone, so its random split does not depend on its company.
@@ -95,7 +97,7 @@ class MultiDataModule(DataModule):
     def predict_dataloader(self) -> Any:
         return self._evaluation_loaders("predict_dataloader")
 
-    def _evaluation_loaders(self, method: str) -> Any:
+    def _evaluation_loaders(self, method: str) -> object:
         loaders, count = NamedLoaders(self._ask_each(method)), 0
         for name, own in loaders.items():
             self._first_loader[name] = count
@@ -105,34 +107,34 @@ class MultiDataModule(DataModule):
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._forward("on_before_batch_transfer", dataloader_idx, batch)
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return self._forward("transfer_batch_to_device", dataloader_idx, batch, device)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._forward("on_after_batch_transfer", dataloader_idx, batch)
 
-    def _forward(self, hook: str, index: int, *args: Any) -> Any:
+    def _forward(self, hook: str, index: int, *args: object) -> object:
         """Call the hook of the child that the batch came from, which counts only its own loaders."""
-        name = self._trainer and self._trainer.dataset_name
+        name = (self._trainer and self._trainer.dataset_name) or ""
         child = self.datamodules.get(name)
         if child is None or (hook not in vars(child) and getattr(type(child), hook) is getattr(DataModule, hook)):
             return self._fallback(hook)(*args, index)
         return getattr(child, hook)(*args, max(index - self._first_loader.get(name, 0), 0))
 
-    def _fallback(self, method: str) -> Any:
+    def _fallback(self, method: str) -> Callable[..., object]:
         """The TaskModule's method, which a lone data module without one of its own would not hide either."""
-        return getattr(super() if self._trainer is None else self._trainer.module, method)
+        return getattr(super() if self._trainer is None else self._trainer.lightning_module, method)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {name: state for name, child in self.datamodules.items() if (state := child.state_dict())}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         for name, child in self.datamodules.items():
             if name in state_dict:
                 child.load_state_dict(state_dict[name])
 
 
-def _check_children(datamodules: Any) -> None:
+def _check_children(datamodules: object) -> None:
     if not isinstance(datamodules, Mapping) or not datamodules:
         found = "an empty one" if isinstance(datamodules, Mapping) else f"a {type(datamodules).__name__}"
         raise ConfigurationError(

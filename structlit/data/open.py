@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from structlit.data.combined import CombinedFeed
+from structlit.data.composite import CombinedFeed, MixedFeed
 from structlit.data.feed import Feed, FeedContext
+from structlit.data.fetch import has_default_iter, identity
 from structlit.data.indexed import IndexedFeed
-from structlit.data.mixed import MixedFeed
 from structlit.data.mixing import Mixing
 from structlit.data.shard import ShardedStream
 from structlit.data.stream import StreamFeed
@@ -25,21 +25,21 @@ from structlit.errors import ConfigurationError
 class Mixture:
     """A MultiDataModule's training loaders."""
 
-    loaders: dict[str, Any]
+    loaders: dict[str, object]
     mixing: Mixing
 
 
-class NamedLoaders(dict[str, Any]):
+class NamedLoaders(dict[str, object]):
     """A MultiDataModule's evaluation loaders."""
 
 
 def open_feed(loader: Any, context: FeedContext) -> Feed:
     """The feed over one loader. Every rank must call it."""
-    check_loader(loader, context.name)
+    _check_loader(loader, context.name)
     if isinstance(loader, list | tuple | range):
-        return IndexedFeed(DataLoader(loader, batch_size=None, collate_fn=_as_is), context, listed=True)  # type: ignore[arg-type]
+        return IndexedFeed(DataLoader(loader, batch_size=None, collate_fn=identity), context, listed=True)  # type: ignore[arg-type]
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        if type(loader).__iter__ is DataLoader.__iter__:
+        if has_default_iter(loader):
             return IndexedFeed(loader, context)
         if context.world.size > 1 and not hasattr(loader.sampler, "num_replicas"):
             # A subclass's own iteration cannot be given indices, so each rank keeps its share of the batches.
@@ -47,7 +47,7 @@ def open_feed(loader: Any, context: FeedContext) -> Feed:
     return StreamFeed(loader, context)
 
 
-def open_training_feed(loaders: Any, context: FeedContext, rounds: int = 1) -> Feed:
+def open_training_feed(loaders: object, context: FeedContext, rounds: int = 1) -> Feed:
     """The one feed that training reads, in windows of so many `rounds`."""
     if isinstance(loaders, Mixture):
         feeds = {name: open_training_feed(own, _part(context, repr(name))) for name, own in loaders.loaders.items()}
@@ -56,7 +56,7 @@ def open_training_feed(loaders: Any, context: FeedContext, rounds: int = 1) -> F
         return open_feed(loaders, context)
     parts: dict[str, Feed] = {}
 
-    def open_part(loader: Any, path: str) -> str:
+    def open_part(loader: object, path: str) -> str:
         parts[path] = open_feed(loader, _part(context, path))
         return path
 
@@ -69,25 +69,27 @@ def _part(context: FeedContext, label: str) -> FeedContext:
     return replace(context, name=f"{context.name} {label}", limit=None)
 
 
-def _map_loaders(loaders: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
+def _map_loaders(loaders: object, change: Callable[[object, str], object], path: str = "") -> object:
     """The same lists, tuples and dicts, with each loader changed."""
     if not is_several(loaders):
         return change(loaders, path)
     if isinstance(loaders, Mapping):
         return {key: _map_loaders(item, change, f"{path}[{key!r}]") for key, item in loaders.items()}
+    assert isinstance(loaders, list | tuple)
     items = [_map_loaders(item, change, f"{path}[{index}]") for index, item in enumerate(loaders)]
     return tuple(items) if isinstance(loaders, tuple) else items
 
 
-def _assemble(layout: Any, batches: dict[str, Any]) -> Any:
+def _assemble(layout: object, batches: dict[str, object]) -> object:
     if isinstance(layout, str):
         return batches[layout]
     if isinstance(layout, dict):
         return {key: _assemble(item, batches) for key, item in layout.items()}
+    assert isinstance(layout, list | tuple)
     return type(layout)(_assemble(item, batches) for item in layout)
 
 
-def open_evaluation_feeds(loaders: Any, context: FeedContext) -> list[tuple[str, Feed]]:
+def open_evaluation_feeds(loaders: object, context: FeedContext) -> list[tuple[str, Feed]]:
     """Each loader's feed, with the suffix that its metrics get."""
     if isinstance(loaders, Mixture):
         loaders = NamedLoaders(loaders.loaders)
@@ -107,13 +109,13 @@ def open_evaluation_feeds(loaders: Any, context: FeedContext) -> list[tuple[str,
     ]
 
 
-def loaders_in(loaders: Any) -> list[Any]:
-    found: list[Any] = []
+def loaders_in(loaders: object) -> list[object]:
+    found: list[object] = []
     _map_loaders(loaders, lambda loader, _: found.append(loader))
     return found
 
 
-def is_several(loaders: Any) -> bool:
+def is_several(loaders: object) -> bool:
     """Whether this is a collection of loaders, as against a list of batches."""
     if isinstance(loaders, Mapping):
         return bool(loaders)
@@ -125,18 +127,18 @@ def is_several(loaders: Any) -> bool:
     return all(isinstance(item, list) and item and all(map(_is_whole_batch, item)) for item in loaders)
 
 
-def _holds_loader(value: Any) -> bool:
+def _holds_loader(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_holds_loader, islice(value.values() if isinstance(value, dict) else value, 16)))
     return isinstance(value, Dataset | DataLoader)
 
 
-def _is_whole_batch(item: Any) -> bool:
+def _is_whole_batch(item: object) -> bool:
     parts = list(item.values()) if isinstance(item, dict) else item if isinstance(item, tuple) else []
     return bool(parts) and all(isinstance(part, torch.Tensor) and part.ndim for part in parts)
 
 
-def check_loader(loader: Any, name: str) -> None:
+def _check_loader(loader: object, name: str) -> None:
     kind = type(loader).__name__
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise ConfigurationError(f"The {name} is a {kind}, which gives samples. Wrap it in a DataLoader for batches.")
@@ -149,7 +151,3 @@ def check_loader(loader: Any, name: str) -> None:
             f"The {name} is a {kind}, which can be read only once, so a second epoch or a resumed run would find it "
             "used up. Pass an object whose __iter__ starts afresh, or a list."
         )
-
-
-def _as_is(batch: Any) -> Any:
-    return batch

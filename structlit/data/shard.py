@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from structlit.data.feed import tell_epoch
+from structlit.data.feed import set_epoch_on
 from structlit.data.transfer import copied
 from structlit.devices import rng
 
@@ -25,8 +25,8 @@ def shard(stream: Iterable[T]) -> IterableDataset[T]:
     return ShardedStream(stream)
 
 
-class ShardedStream(IterableDataset[Any]):
-    def __init__(self, stream: Iterable[Any]) -> None:
+class ShardedStream(IterableDataset[T]):
+    def __init__(self, stream: Iterable[T]) -> None:
         self.stream = stream
         self.place(0, 1, block=1, skip=0, seed=0, device=rng.CPU)
 
@@ -36,7 +36,7 @@ class ShardedStream(IterableDataset[Any]):
         self._device = device
 
     def set_epoch(self, epoch: int) -> None:
-        tell_epoch(self.stream, epoch)
+        set_epoch_on(self.stream, epoch)
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()

@@ -1,27 +1,25 @@
 """Copying a batch: out of memory that its source may use again, or into another number format."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from structlit.utils.tree import map_tensors
 
 
-def copied(batch: Any) -> Any:
+def copied(batch: object) -> object:
     """The batch with tensors, arrays and containers of its own."""
     kind = type(batch)
     if kind is int or kind is float or kind is str:
         return batch
-    if kind is list or kind is tuple:
-        return kind(map(copied, batch))
-    if kind is dict:
+    if type(batch) is list or type(batch) is tuple:
+        return type(batch)(map(copied, batch))
+    if type(batch) is dict:
         return {key: copied(item) for key, item in batch.items()}
     if isinstance(batch, np.ndarray):
         return batch.copy()
     return map_tensors(batch, lambda item: item.clone() if isinstance(item, torch.Tensor) else item)
 
 
-def cast(batch: Any, dtype: torch.dtype) -> Any:
+def cast(batch: object, dtype: torch.dtype) -> object:
     """The batch with its floating-point tensors as `dtype`."""
     return map_tensors(batch, lambda t: t.to(dtype) if isinstance(t, torch.Tensor) and t.is_floating_point() else t)

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from structlit.data.feed import FeedContext, length_of, tell_epoch
+from structlit.data.feed import FeedContext, chunks, length_of, set_epoch_on
 from structlit.errors import ConfigurationError
 
 _STATELESS = (
@@ -28,27 +28,23 @@ _STATELESS = (
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
-
-
-class Order:
+class GlobalSampler:
     """Batches of indices, by epoch. A loader that does no batching has one index in each."""
 
-    def __init__(self, loader: DataLoader[Any], context: FeedContext) -> None:
+    def __init__(self, loader: DataLoader[object], context: FeedContext) -> None:
         self._context = context
         self._loader = loader
-        batcher: Any = loader.batch_sampler
+        batcher = loader.batch_sampler
         self.batch_size: int | None = None
         """None when a batch sampler of the user's forms the batches."""
         self.drop_last = False
-        self._sampler: Any = batcher
+        self._sampler: Iterable[object]
         if batcher is None:
             self._sampler, self.batch_size = loader.sampler, 1
         elif type(batcher) is BatchSampler:
             self._sampler, self.batch_size, self.drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
+        else:
+            self._sampler = batcher
         self._samplers = [self._sampler]
         while (inner := getattr(self._samplers[-1], "sampler", None)) is not None and inner is not self._samplers[-1]:
             self._samplers.append(inner)
@@ -57,7 +53,7 @@ class Order:
         self.per_rank = False
         """Whether the sampler already gives each rank a share of its own."""
         if type(self._sampler) is DistributedSampler and self._sampler.num_replicas == context.world.size:
-            self._unpad()
+            self._unpad(copy.copy(self._sampler))
         elif context.world.size > 1:
             self.per_rank = any(_shards(sampler) for sampler in self._samplers)
         self._passes = 0
@@ -68,17 +64,18 @@ class Order:
         self._replays = context.training and (bool(self._generators) or not self._stateless)
         self.blocks_read: dict[int, int] = {}
         """How far each epoch has read the sampler, where that is more than one block. A replay reads as far."""
-        self._owed: Iterable[Any] = ()
+        self._owed: Iterable[list[object]] = ()
         """The blocks that the newest pass has yet to read, to get as far as it did before a resume."""
-        self._originals: list[tuple[Any, dict[str, Any]]] = []
+        self._originals: list[tuple[object, dict[str, object]]] = []
 
-    def _unpad(self) -> None:
+    def _unpad(self, sampler: DistributedSampler[object]) -> None:
         """Deal as a DistributedSampler does, without the repeats that it adds to even out the ranks."""
-        sampler = self._sampler = self._samplers[0] = copy.copy(self._sampler)
-        self._total = min(sampler.total_size, len(sampler.dataset))
+        self._sampler = self._samplers[0] = sampler
+        samples = length_of(sampler.dataset) or 0
+        self._total = min(sampler.total_size, samples)
         self._stride = sampler.num_replicas if self._context.training else 1
         sampler.num_replicas, sampler.rank, sampler.drop_last = 1, 0, False
-        sampler.num_samples = sampler.total_size = len(sampler.dataset)
+        sampler.num_samples = sampler.total_size = samples
 
     def count(self) -> int | None:
         """Batches in an epoch."""
@@ -86,10 +83,10 @@ class Order:
             return self._total
         return self._total // self.batch_size if self.drop_last else -(-self._total // self.batch_size)
 
-    def batches(self, epoch: int, skip: int) -> tuple[Iterator[list[Any]], list[Any]]:
+    def batches(self, epoch: int, skip: int) -> tuple[Iterator[list[object]], list[object]]:
         """The epoch's batches after its first `skip` indices, and its first few indices, by which to know it."""
         if not (self._context.training or self._stateless):
-            self._lend_copies()
+            self._swap_in_copies()
         self._catch_up(epoch)
         items = self._items(epoch)
         head = list(islice(items, 16))
@@ -101,7 +98,7 @@ class Order:
             return chunks(items, self.batch_size), head
         return self._form(items, self.batch_size), head
 
-    def _form(self, indices: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    def _form(self, indices: Iterator[object], size: int) -> Iterator[list[object]]:
         for chunk in chunks(indices, size * self._stride):
             if self.drop_last and len(chunk) < size * self._stride:
                 return
@@ -124,7 +121,7 @@ class Order:
                     deque(islice(self._blocks(past), self.blocks_read.get(past, 1)), maxlen=0)
         self._passes = epoch + 1
 
-    def _lend_copies(self) -> None:
+    def _swap_in_copies(self) -> None:
         """An evaluation moves only copies of a sampler's attributes, as no checkpoint counts the evaluations."""
         shared = set(map(id, [self._loader.dataset, *self._generators]))
         self._originals = [(s, dict(vars(s))) for s in self._samplers if hasattr(s, "__dict__")]
@@ -150,19 +147,20 @@ class Order:
                 generator.set_state(state)
 
     def _items(self, epoch: int) -> Iterator[Any]:
+        """Indices, or whole batches of them if `batch_size` is None."""
         blocks = self._blocks(epoch)
         self._owed = islice(blocks, self.blocks_read.get(epoch, 1))
         items = chain.from_iterable(chain(self._owed, blocks))
         return islice(items, self._total) if type(self._sampler) is DistributedSampler else items
 
-    def _blocks(self, epoch: int) -> Iterator[list[Any]]:
+    def _blocks(self, epoch: int) -> Iterator[list[object]]:
         # In blocks, because a sampler may be endless, and forking the generators for each index would be slow.
         size, iterator, number = 1024 if self.batch_size is None else 65536, None, 0
         while True:
-            with self._context.own_draws("order", epoch, number), self._own_generators():
+            with self._context.fork_rng("order", epoch, number), self._own_generators():
                 iterator = self._begin(epoch) if iterator is None else iterator
                 items = islice(iterator, size)
-                block = list(map(_indices, items) if self.batch_size is None else items)
+                block: list[object] = list(map(_indices, items) if self.batch_size is None else items)
             number += 1
             if self._replays and number > self.blocks_read.get(epoch, 1):
                 self.blocks_read[epoch] = number
@@ -170,15 +168,15 @@ class Order:
             if len(block) < size:
                 return
 
-    def _begin(self, epoch: int) -> Iterator[Any]:
+    def _begin(self, epoch: int) -> Iterator[object]:
         for sampler in self._samplers:
-            tell_epoch(sampler, epoch)
+            set_epoch_on(sampler, epoch)
         if self._loader.generator is not None:
             draw_base_seed(self._loader, epoch)
         return iter(self._sampler)
 
 
-def draw_base_seed(loader: DataLoader[Any], epoch: int) -> None:
+def draw_base_seed(loader: DataLoader[object], epoch: int) -> None:
     """Make the draw that `iter(loader)` makes, so that later draws equal a plain loop's."""
     if epoch == 0 or not loader.persistent_workers:
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
@@ -198,19 +196,19 @@ def _state_copy(value: Any, shared: set[int]) -> Any:
     return value
 
 
-def _indices(batch: Any) -> list[Any]:
+def _indices(batch: object) -> list[object]:
     if not isinstance(batch, Iterable):
         raise ConfigurationError(f"batch_sampler yielded {batch!r}, not a list of indices. Pass it as sampler instead.")
     return batch.tolist() if hasattr(batch, "tolist") else list(batch)
 
 
-def _after(batches: Iterator[list[Any]], skip: int) -> Iterator[list[Any]]:
+def _after(batches: Iterator[list[object]], skip: int) -> Iterator[list[object]]:
     for batch in batches:
         if skip < len(batch):
             yield batch[skip:]
         skip = max(skip - len(batch), 0)
 
 
-def _shards(sampler: Any) -> bool:
+def _shards(sampler: object) -> bool:
     names = ("num_replicas", "world_size", "_num_replicas", "_world_size", "num_processes")
     return any(isinstance(count := getattr(sampler, name, None), int) and count > 1 for name in names)

@@ -12,41 +12,39 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from structlit.data.feed import tell_epoch
+from structlit.data.feed import set_epoch_on
 from structlit.devices import rng
 
-Task = tuple[list[Any], int, int]
+Task = tuple[list[object], int, int]
 """A batch's indices, its epoch and its seed."""
 
 
-class Loading:
+class BatchFetcher:
     """Does the work of one DataLoader over a map-style data set, for indices that the caller chooses."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self._loader = loader
-        self._fetcher = _Fetcher(loader.dataset, loader.collate_fn, batched=loader.batch_sampler is not None)
-        self.load = _whole_batches(loader) or self._fetcher.load
-        self._tasks = _Tasks()
-        self._workers: DataLoader[Any] | None = None
-        self._iterator: Any = None
+        self._dataset = _BatchDataset(loader.dataset, loader.collate_fn, batched=loader.batch_sampler is not None)
+        self.load = _whole_batches(loader) or self._dataset.load
+        """Loads a batch in this process."""
+        self._tasks = _TaskSampler()
+        self._workers: DataLoader[object] | None = None
+        self.from_workers: Iterator[object] | None = None
+        """The batches that `start_workers` has asked for. Keep no reference to it: see `stop_workers`."""
 
-    @property
-    def in_workers(self) -> bool:
-        return self._loader.num_workers > 0
-
-    def through_workers(self, tasks: Iterable[Task], seed: int) -> Iterator[Any]:
-        """`seed` is behind `get_worker_info().seed`, if workers have to be started."""
+    def start_workers(self, tasks: Iterable[Task], seed: int) -> None:
+        """`seed` is behind `get_worker_info().seed`, if new processes have to be started."""
         loader = self._loader
         if self._workers is None:
             self._workers = DataLoader(
-                self._fetcher,
+                self._dataset,
                 batch_size=None,
                 sampler=self._tasks,
-                collate_fn=_unchanged,
+                collate_fn=identity,
                 num_workers=loader.num_workers,
                 pin_memory=loader.pin_memory,
                 timeout=loader.timeout,
-                worker_init_fn=WorkerStart(loader.worker_init_fn),
+                worker_init_fn=WorkerInit(loader.worker_init_fn),
                 multiprocessing_context=loader.multiprocessing_context,
                 # Its own, or starting the workers would draw from the training generator.
                 generator=torch.Generator().manual_seed(seed),
@@ -54,30 +52,37 @@ class Loading:
                 persistent_workers=loader.persistent_workers,
             )
         self._tasks.source = tasks
-        self._iterator = iter(self._workers)
-        return self._iterator
+        self.from_workers = iter(self._workers)
 
     def end_epoch(self) -> None:
         if not self._loader.persistent_workers:
             self.close()
 
     def close(self) -> None:
-        stop_workers(self._iterator)
-        self._iterator = self._workers = None
+        stop_workers(self.from_workers)
+        self.from_workers = self._workers = None
 
 
-def makes_new_batches(loader: DataLoader[Any]) -> bool:
+def has_default_iter(loader: DataLoader[object]) -> bool:
+    """False for a subclass that iterates in a way of its own."""
+    return type(loader).__iter__ is DataLoader.__iter__
+
+
+def makes_new_batches(loader: DataLoader[object]) -> bool:
     """Whether PyTorch itself gives each batch its memory."""
     return loader.num_workers > 0 or (loader.collate_fn is default_collate and loader.batch_sampler is not None)
 
 
-def stop_workers(iterator: Any) -> None:
-    """End a DataLoader's processes now, not when the garbage collector gets to it."""
+def stop_workers(iterator: object) -> None:
+    """End a DataLoader's processes now, though a traceback may still refer to its iterator.
+
+    The method is private. Without it they end the public way, when the caller drops the last reference.
+    """
     if shutdown := getattr(iterator, "_shutdown_workers", None):
         shutdown()
 
 
-class _Tasks:
+class _TaskSampler:
     source: Iterable[Task] = ()
 
     def __iter__(self) -> Iterator[Task]:
@@ -85,38 +90,38 @@ class _Tasks:
 
 
 @dataclass(eq=False)
-class _Fetcher(Dataset[Any]):
-    dataset: Any
-    collate: Callable[[Any], Any]
+class _BatchDataset(Dataset[object]):
+    dataset: Dataset[object]
+    collate: Callable[..., object]
     batched: bool
     epoch: int | None = None
 
-    def load(self, indices: list[Any]) -> Any:
+    def load(self, indices: list[object]) -> object:
         if not self.batched:
             return self.collate(self.dataset[indices[0]])
         if many := getattr(self.dataset, "__getitems__", None):
             return self.collate(many(indices))
         return self.collate([self.dataset[index] for index in indices])
 
-    def __getitem__(self, task: Task) -> Any:
+    def __getitem__(self, task: Task) -> object:
         indices, epoch, seed = task
         if epoch != self.epoch:
             # A persistent worker keeps its first copy of the data set, so the epoch travels with the task.
             self.epoch = epoch
-            tell_epoch(self.dataset, epoch)
+            set_epoch_on(self.dataset, epoch)
         rng.seed_host(seed)
         return self.load(indices)
 
 
-def _unchanged(batch: Any) -> Any:
+def identity(batch: object) -> object:
     return batch
 
 
-def _whole_batches(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None:
+def _whole_batches(loader: DataLoader[object]) -> Callable[[list[object]], object] | None:
     """One gather for each tensor, where that provably equals fetching and collating sample by sample."""
     if loader.collate_fn is not default_collate or loader.batch_sampler is None:
         return None
-    dataset: Any = loader.dataset
+    dataset = loader.dataset
     subsets = []
     while type(dataset) is Subset:
         subsets.append(dataset)
@@ -136,20 +141,20 @@ def _whole_batches(loader: DataLoader[Any]) -> Callable[[list[Any]], Any] | None
     return load
 
 
-def _is_plain(tensor: Any) -> bool:
+def _is_plain(tensor: object) -> bool:
     return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
 
 
 @dataclass
-class WorkerStart:
+class WorkerInit:
     """Runs first in each loader worker."""
 
     then: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
         _outlive_stop_signals()
-        info: Any = get_worker_info()
-        if isinstance(info.dataset, _Fetcher):
+        info = get_worker_info()
+        if info is not None and isinstance(info.dataset, _BatchDataset):
             # Users reach their data set through get_worker_info().
             object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.then is not None:
