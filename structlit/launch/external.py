@@ -8,10 +8,17 @@ from typing import Any
 import torch.distributed as dist
 
 from structlit.errors import warn
-from structlit.launch import backends, group
+from structlit.launch import backends, process_group
 from structlit.launch.job import Job
-from structlit.launch.launchers import Launch, meeting_place
-from structlit.launch.store import REUNION, START_UP, is_loopback, lasting, patience, second_line
+from structlit.launch.launchers import Launch, master_address
+from structlit.launch.store import (
+    REJOIN_TIMEOUT,
+    STARTUP_TIMEOUT,
+    is_loopback,
+    new_connection,
+    persistent_store,
+    wait_limit,
+)
 from structlit.launch.watchdog import RankWatchdog
 
 _calls = itertools.count()
@@ -25,17 +32,17 @@ def run_as_rank(job: Job, launch: Launch) -> Any:
             f"max_restarts={settings.max_restarts} has no effect, because the processes belong to {launch.name}. Let "
             'that restart or requeue them, with ckpt_path="auto", or start the script once on each node.'
         )
-    seconds = patience(settings.timeout, REUNION if dist.is_initialized() else START_UP)
-    store = _open_store(launch, patience(settings.timeout, START_UP))
+    seconds = wait_limit(settings.timeout, REJOIN_TIMEOUT if dist.is_initialized() else STARTUP_TIMEOUT)
+    store = _open_store(launch, wait_limit(settings.timeout, STARTUP_TIMEOUT))
     # torchrun's store outlives a restart, and the keys of the attempt before are still in it.
     prefix = f"structlit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
-    line = dist.PrefixStore(prefix, second_line(store))
-    watchdog = RankWatchdog(settings.timeout, launch.rank, launch.size, line, pack=None)
-    atexit.unregister(group.leave)
+    watchdog_store = dist.PrefixStore(prefix, new_connection(store))
+    watchdog = RankWatchdog(settings.timeout, launch.rank, launch.size, watchdog_store, dump_error=None)
+    atexit.unregister(process_group.destroy)
     atexit.unregister(backends.abort)
     with watchdog.running():
         try:
-            world = group.join(launch, settings, dist.PrefixStore(prefix, store), watchdog, seconds)
+            world = process_group.join(launch, settings, dist.PrefixStore(prefix, store), watchdog, seconds)
             result = job.execute(world)
             # Rank 0 may take the store with it when it leaves.
             world.barrier("end of the call")
@@ -51,7 +58,7 @@ def run_as_rank(job: Job, launch: Launch) -> Any:
             raise
     if _group_is_ours:
         # Not after a failure, when it could wait for ranks that have gone.
-        atexit.register(group.leave)
+        atexit.register(process_group.destroy)
     return result
 
 
@@ -60,9 +67,9 @@ def _open_store(launch: Launch, seconds: float) -> Any:
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
     _group_is_ours = True
-    host, port = meeting_place(one_node=launch.nodes == 1)
+    host, port = master_address(one_node=launch.nodes == 1)
     if is_loopback(host):
-        group.keep_to_loopback()
+        process_group.bind_gloo_to_loopback()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return lasting(os.environ["MASTER_ADDR"], port, False, seconds)
-    return lasting(host, port, launch.rank == 0, seconds)
+        return persistent_store(os.environ["MASTER_ADDR"], port, False, seconds)
+    return persistent_store(host, port, launch.rank == 0, seconds)

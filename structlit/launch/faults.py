@@ -57,11 +57,11 @@ class Fault:
         hint = " That is often the kernel's answer to a lack of memory." if name == "SIGKILL" else ""
         return cls("death", f"Rank {rank} was killed by {name}.{hint}", rank, signal=-code)
 
-    def dumps(self) -> str:
+    def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
-    def loads(cls, text: bytes) -> "Fault":
+    def from_json(cls, text: bytes) -> "Fault":
         return cls(**json.loads(text))
 
     def as_error(self) -> Exception:
@@ -76,7 +76,7 @@ def is_echo(error: BaseException | None) -> bool:
     """Whether it says no more than that another rank has gone."""
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
         return True
-    return isinstance(error, RuntimeError) and any(words.search(str(error)) for words in (_BROKEN_LINK, LOST_PEER))
+    return isinstance(error, RuntimeError) and any(pattern.search(str(error)) for pattern in (_BROKEN_LINK, LOST_PEER))
 
 
 def _would_recur(error: BaseException) -> bool:
@@ -85,11 +85,11 @@ def _would_recur(error: BaseException) -> bool:
     )
 
 
-def post(store: Any, fault: Fault) -> None:
+def publish(store: Any, fault: Fault) -> None:
     """The first fault stands. A rank posts before it cleans up, and so before anyone can notice that it is gone."""
-    store.compare_set("echo" if fault.kind == "echo" else "cause", "", fault.dumps())
+    store.compare_set("echo" if fault.kind == "echo" else "cause", "", fault.to_json())
     store.add("alarm", 1)
 
 
-def posted(store: Any) -> Fault | None:
-    return next((Fault.loads(store.get(key)) for key in ("cause", "echo") if store.check([key])), None)
+def published(store: Any) -> Fault | None:
+    return next((Fault.from_json(store.get(key)) for key in ("cause", "echo") if store.check([key])), None)

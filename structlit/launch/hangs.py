@@ -9,7 +9,7 @@ from types import FrameType
 
 from structlit.distributed import Pulse
 from structlit.launch import backends
-from structlit.launch.store import listed
+from structlit.launch.store import format_ranges
 
 _COMPILERS = (
     "torch/_dynamo/convert_frame.py",
@@ -23,32 +23,32 @@ _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 _WAITS = ("torch/distributed/", "torch/autograd/graph.py", "torch/nn/parallel/", "structlit/distributed/")
 
 
-class Stillness:
+class StallTimer:
     """For how long a value has not changed. Time in which this process was itself suspended does not count."""
 
     def __init__(self) -> None:
         self._value: object = None
         self._seconds, self._looked = 0.0, time.monotonic()
 
-    def of(self, value: object) -> float:
+    def update(self, value: object) -> float:
         now = time.monotonic()
         self._seconds = self._seconds + min(now - self._looked, 2.0) if value == self._value else 0.0
         self._value, self._looked = value, now
         return self._seconds
 
 
-class Activity:
+class ProgressMonitor:
     """Looks from another thread at the thread that made it."""
 
     def __init__(self, pulse: Pulse, rank: int) -> None:
         self._pulse, self._rank, self._thread = pulse, rank, threading.get_ident()
-        self._unmoved, self._noted = Stillness(), False
+        self._stall, self._noted = StallTimer(), False
 
-    def is_at_work(self, patience: float) -> bool:
+    def is_working(self, patience: float) -> bool:
         """Whether it has progressed since the last look, or has a reason not to."""
         pulse = self._pulse
         # Imports count, because torch leaves seconds of them to the first step.
-        seconds = self._unmoved.of((pulse.beats, pulse.collectives, len(sys.modules)))
+        seconds = self._stall.update((pulse.beats, pulse.collectives, len(sys.modules)))
         if not seconds:
             self._noted = False
             return True
@@ -104,7 +104,7 @@ def describe(statuses: list[Status | None], timeout: float) -> str:
 
 
 def _entry(status: Status | None, ranks: list[int]) -> str:
-    who = listed("Rank", ranks)
+    who = format_ranges("Rank", ranks)
     if status is None:
         return f"{who}: no answer. Dead, suspended, cut off, or inside a C call that holds the GIL."
     last = f"last collective {status.last_collective!r} (number {status.collectives})"
@@ -132,4 +132,4 @@ def _blame(statuses: list[Status | None], ahead: set[int]) -> str:
         culprits = culprits or [rank for rank in known.keys() - ahead if known[rank].collectives == fewest]
     if len(culprits) in (0, len(statuses)):
         return "All ranks are waiting: they are in different collectives, or the network between them has failed."
-    return f"The others are waiting for {listed('rank', culprits)}."
+    return f"The others are waiting for {format_ranges('rank', culprits)}."

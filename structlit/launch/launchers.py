@@ -24,7 +24,7 @@ class Launch:
     nodes: int | None = None
 
 
-def number(*names: str) -> int | None:
+def env_int(*names: str) -> int | None:
     """The value of the first of these variables that is set."""
     for name in names:
         if text := os.environ.get(name, "").strip():
@@ -50,17 +50,21 @@ def detect() -> Launch | None:
 
 
 def _read(name: str, *variables: str) -> Launch | None:
-    rank, size, local_rank, local_size, *node_rank = (number(variable) for variable in variables)
+    rank, size, local_rank, local_size, *node_rank = (env_int(variable) for variable in variables)
     if rank is None or size is None:
         return None
     if rank >= size:
         raise ConfigurationError(f"{variables[0]}={rank}, but {variables[1]}={size}. Ranks count from 0.")
-    nodes = 1 if local_size == size else number("GROUP_WORLD_SIZE") if node_rank else None
+    nodes = 1 if local_size == size else env_int("GROUP_WORLD_SIZE") if node_rank else None
     return Launch(name, rank, size, local_rank, local_size, 0 if nodes == 1 else next(iter(node_rank), None), nodes)
 
 
 def _slurm() -> Launch | None:
-    rank, size, step = number("SLURM_PROCID"), number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), number("SLURM_STEP_ID")
+    rank, size, step = (
+        env_int("SLURM_PROCID"),
+        env_int("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+        env_int("SLURM_STEP_ID"),
+    )
     # A batch script or a shell has the allocation's variables too, but runs only once.
     script = os.environ.get("ENVIRONMENT") == "BATCH" if step is None else step >= _SPECIAL_STEPS
     shell = "SLURM_PTY_PORT" in os.environ or (
@@ -74,13 +78,13 @@ def _slurm() -> Launch | None:
             f"SLURM_NTASKS={size}, but SLURM_NTASKS_PER_NODE={each}, so fewer tasks run than the job was sized for. "
             "Set --ntasks to nodes times --ntasks-per-node, or leave --ntasks out."
         )
-    nodes, node_rank = number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"), number("SLURM_NODEID")
+    nodes, node_rank = env_int("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"), env_int("SLURM_NODEID")
     counts = _counts("SLURM_STEP_TASKS_PER_NODE") or _counts("SLURM_TASKS_PER_NODE")
     if sum(counts) == size and node_rank is not None and node_rank < len(counts):
         each, nodes = counts[node_rank], len(counts)
     elif nodes in (1, size):
         each = size // nodes
-    return Launch("SLURM", rank, size, number("SLURM_LOCALID"), each, node_rank, nodes)
+    return Launch("SLURM", rank, size, env_int("SLURM_LOCALID"), each, node_rank, nodes)
 
 
 def _counts(name: str) -> list[int]:
@@ -100,11 +104,11 @@ def job_name() -> str:
     return "-".join(os.environ[name] for name in names if name in os.environ)
 
 
-def meeting_place(one_node: bool) -> tuple[str, int]:
+def master_address(one_node: bool) -> tuple[str, int]:
     """Where the job's store is served."""
     nodelist = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
     host = os.environ.get("MASTER_ADDR") or first_host(nodelist or os.environ.get("SLURM_NODELIST", ""))
-    port, name = number("MASTER_PORT"), job_name() or (str(os.getppid()) if one_node else "")
+    port, name = env_int("MASTER_PORT"), job_name() or (str(os.getppid()) if one_node else "")
     if not (host or one_node) or not (port or name):
         raise ConfigurationError(
             f"This job has several nodes, but {'MASTER_PORT' if host else 'MASTER_ADDR'} is not set. On every node, "

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from structlit.devices import accelerator_count, accelerator_type, device_for
 from structlit.errors import ConfigurationError
-from structlit.launch.launchers import Launch, detect, number
+from structlit.launch.launchers import Launch, detect, env_int
 from structlit.settings import Settings, selection
 
 
@@ -75,7 +75,7 @@ def own_node_rank(nodes: int) -> int:
     if nodes == 1:
         return 0
     launch = detect()
-    rank = launch.rank if launch and launch.size > 1 else number("NODE_RANK")
+    rank = launch.rank if launch and launch.size > 1 else env_int("NODE_RANK")
     if rank is None or rank >= nodes:
         raise ConfigurationError(
             f"num_nodes={nodes}, but NODE_RANK is {'not set' if rank is None else rank}. Run the script once on each "
@@ -116,6 +116,6 @@ def own_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def thread_share(sharing: int) -> int:
+def threads_per_rank(sharing: int) -> int:
     """The threads for each of `sharing` ranks that run on this process's CPUs. Never more than it has now."""
     return max(min(torch.get_num_threads(), len(own_cpus()) // sharing), 1)

@@ -13,15 +13,15 @@ from packaging.version import Version
 from structlit.distributed import await_count
 from structlit.errors import ConfigurationError, HangError
 
-NEVER = timedelta(days=7)
+NO_TIMEOUT = timedelta(days=7)
 """The watchdog decides what a hang is. A backend cannot tell one from a long download on another rank."""
-START_UP = 600.0
+STARTUP_TIMEOUT = 600.0
 """The least time that processes get to start and find each other, however short `timeout` is."""
-REUNION = 60.0
+REJOIN_TIMEOUT = 60.0
 """The same for processes that have met before."""
 
 
-def patience(timeout: float | None, least: float = 0.0) -> float:
+def wait_limit(timeout: float | None, least: float = 0.0) -> float:
     return math.inf if timeout is None else max(timeout, least)
 
 
@@ -40,37 +40,37 @@ def serve(host: str, port: int) -> Any:
         # In older versions only the store without libuv takes a socket that is already listening.
         libuv = listener is None or Version(torch.__version__).release >= (2, 11)
         options: dict[str, Any] = {"master_listen_fd": descriptor, "use_libuv": libuv}
-        return dist.TCPStore(host, port, None, True, NEVER, wait_for_workers=False, multi_tenant=True, **options)
+        return dist.TCPStore(host, port, None, True, NO_TIMEOUT, wait_for_workers=False, multi_tenant=True, **options)
     except (OSError, dist.DistError) as error:
         raise ConfigurationError(f"Cannot listen at {host}:{port}: {error}. Set MASTER_PORT to a free port.") from None
 
 
-def connect(host: str, port: int, seconds: float = START_UP) -> Any:
+def connect(host: str, port: int, seconds: float = STARTUP_TIMEOUT) -> Any:
     try:
-        store = dist.TCPStore(host, port, None, False, timedelta(seconds=min(seconds, NEVER.total_seconds())))
+        store = dist.TCPStore(host, port, None, False, timedelta(seconds=min(seconds, NO_TIMEOUT.total_seconds())))
     except dist.DistError as error:
         raise HangError(
             f"Nothing answered at {host}:{port} within {seconds:g} s. Check that the first node has started, and "
             "that MASTER_ADDR and MASTER_PORT lead to it."
         ) from error
-    store.set_timeout(NEVER)
+    store.set_timeout(NO_TIMEOUT)
     return store
 
 
 @cache
-def lasting(host: str, port: int, serving: bool, seconds: float) -> Any:
+def persistent_store(host: str, port: int, serving: bool, seconds: float) -> Any:
     """A store at a fixed address. It stays open, or a peer's next call could reach one that is about to close."""
     return serve(host, port) if serving else connect(host, port, seconds)
 
 
-def second_line(store: Any) -> Any:
+def new_connection(store: Any) -> Any:
     """Another connection to the store underneath, because a blocking call holds up all users of the first."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return connect(store.host, store.port) if isinstance(store, dist.TCPStore) else store
 
 
-def roll_call(store: Any, what: str, own: int, count: int, seconds: float) -> list[int]:
+def store_barrier(store: Any, what: str, own: int, count: int, seconds: float) -> list[int]:
     """Wait until all `count` processes have come to this point. Returns those that have not."""
     store.set(f"{what}/{own}", "")
     store.add(what, 1)
@@ -79,7 +79,7 @@ def roll_call(store: Any, what: str, own: int, count: int, seconds: float) -> li
     return [index for index in range(count) if not store.check([f"{what}/{index}"])]
 
 
-def listed(noun: str, numbers: list[int]) -> str:
+def format_ranges(noun: str, numbers: list[int]) -> str:
     """Such as "rank 3" or "ranks 0-2, 5"."""
     present = set(numbers)
     starts, ends = ([n for n in sorted(present) if n + step not in present] for step in (-1, 1))

@@ -12,14 +12,22 @@ import torch.distributed as dist
 
 from structlit.distributed import await_count
 from structlit.errors import ConfigurationError, HangError, RankError
-from structlit.launch import handback, numerics, payload
+from structlit.launch import copy_back, global_state, pickling
 from structlit.launch.faults import GRACE, Fault
 from structlit.launch.job import Job
-from structlit.launch.launchers import Launch, meeting_place
+from structlit.launch.launchers import Launch, master_address
+from structlit.launch.output import OutputForwarder
 from structlit.launch.placement import local_processes, own_node_rank, own_nodes
-from structlit.launch.relay import Relay
 from structlit.launch.signals import StopSignals
-from structlit.launch.store import REUNION, START_UP, lasting, listed, patience, roll_call, serve
+from structlit.launch.store import (
+    REJOIN_TIMEOUT,
+    STARTUP_TIMEOUT,
+    format_ranges,
+    persistent_store,
+    serve,
+    store_barrier,
+    wait_limit,
+)
 from structlit.settings import Settings
 
 _calls = itertools.count()
@@ -38,21 +46,21 @@ def supervise(job: Job) -> Any:
     ranks = [Launch("the Engine", node * count + i, nodes * count, i, count, node, nodes) for i in range(count)]
     # Files without a name, so that nothing is left on disk however this process ends.
     with tempfile.TemporaryFile() as sent, tempfile.TemporaryFile(buffering=0) as reply:
-        shared = payload.send((job, numerics.capture()), job.parts(), job.shared(), sent)
-        root, call = _meet(settings, ranks[0])
-        order = {"host": root.host, "port": root.port, "call": call, "job": sent.fileno(), "reply": reply.fileno()}
+        shared = pickling.send_job((job, global_state.capture()), job.parts(), job.shared(), sent)
+        root, call = _rendezvous(settings, ranks[0])
+        spec = {"host": root.host, "port": root.port, "call": call, "job": sent.fileno(), "reply": reply.fileno()}
         try:
             with signals.handled():
-                fault = _attempts(settings, ranks, root, order, reply, signals)
+                fault = _run_attempts(settings, ranks, root, spec, reply, signals)
         except dist.DistError as error:
             raise RankError(f"The launcher of node 0, at {root.host}:{root.port}, has gone.") from error
-        _part(root, call, ranks[0], patience(settings.timeout, REUNION) if fault is None else GRACE)
+        _leave_store(root, call, ranks[0], wait_limit(settings.timeout, REJOIN_TIMEOUT) if fault is None else GRACE)
         if fault is not None:
             if fault.signal:
                 raise SystemExit(128 + fault.signal)
             raised, cause = _exception(fault, shared)
             raise raised from cause
-        result = handback.take_reply(reply, shared)
+        result = copy_back.apply_reply(reply, shared)
     if signals.received and not getattr(result, "signal", 0):
         # It came too late for the ranks' last vote.
         raise SystemExit(128 + signals.received)
@@ -69,30 +77,32 @@ def _check(settings: Settings) -> None:
         )
 
 
-def _meet(settings: Settings, first: Launch) -> tuple[Any, str]:
+def _rendezvous(settings: Settings, first: Launch) -> tuple[Any, str]:
     """The job's store, once the launchers of all nodes have come to it, and the prefix of this call's keys."""
     nodes, node = first.nodes or 1, first.node_rank or 0
     if nodes == 1:
         return serve("127.0.0.1", 0), "call"
-    seconds, call = patience(settings.timeout, START_UP), f"call {next(_calls)}"
-    root = lasting(*meeting_place(one_node=False), node == 0, seconds)
+    seconds, call = wait_limit(settings.timeout, STARTUP_TIMEOUT), f"call {next(_calls)}"
+    root = persistent_store(*master_address(one_node=False), node == 0, seconds)
     store = dist.PrefixStore(call, root)
     if store.add(f"claims/{node}", 1) > 1:
         raise ConfigurationError(f"Two launchers have NODE_RANK={node}. Give each its own, from 0 to {nodes - 1}.")
     shape = f"num_nodes={nodes}, {first.local_size} processes and max_restarts={settings.max_restarts}"
     store.set(f"shape/{node}", shape)
-    if missing := roll_call(store, "launchers", node, nodes, seconds):
-        raise HangError(f"Waited {seconds:g} s for {listed('node', missing)} of {nodes}. Start the script on each.")
+    if missing := store_barrier(store, "launchers", node, nodes, seconds):
+        raise HangError(
+            f"Waited {seconds:g} s for {format_ranges('node', missing)} of {nodes}. Start the script on each."
+        )
     for other, theirs in enumerate(store.multi_get([f"shape/{other}" for other in range(nodes)])):
         if theirs.decode() != shape:
-            _part(root, call, first, GRACE)
+            _leave_store(root, call, first, GRACE)
             raise ConfigurationError(
                 f"This node has {shape}, but node {other} has {theirs.decode()}. Give all nodes the same settings."
             )
     return root, call
 
 
-def _part(root: Any, call: str, first: Launch, seconds: float) -> None:
+def _leave_store(root: Any, call: str, first: Launch, seconds: float) -> None:
     """Node 0 serves the store, so it stays until the others have read how the call has ended."""
     with suppress(dist.DistError):
         root.add(f"{call}/parted", 1)
@@ -100,19 +110,19 @@ def _part(root: Any, call: str, first: Launch, seconds: float) -> None:
             await_count(root, f"{call}/parted", first.nodes or 1, seconds)
 
 
-def _attempts(
-    settings: Settings, ranks: list[Launch], root: Any, order: dict[str, Any], reply: IO[bytes], signals: StopSignals
+def _run_attempts(
+    settings: Settings, ranks: list[Launch], root: Any, spec: dict[str, Any], reply: IO[bytes], signals: StopSignals
 ) -> Fault | None:
     from structlit.launch.attempt import Attempt  # It needs fcntl, which Windows lacks.
 
     seen: set[str] = set()
-    with closing(Relay()) as relay:
+    with closing(OutputForwarder()) as output:
         for restart in itertools.count(1):
             reply.seek(0)
             reply.truncate()
-            prefix = f"{order['call']}/attempt {restart}"
-            attempt = Attempt(dist.PrefixStore(prefix, root), ranks, relay, signals, settings.timeout)
-            fault = attempt.run(order | {"attempt": prefix, "timeout": settings.timeout})
+            prefix = f"{spec['call']}/attempt {restart}"
+            attempt = Attempt(dist.PrefixStore(prefix, root), ranks, output, signals, settings.timeout)
+            fault = attempt.run(spec | {"attempt": prefix, "timeout": settings.timeout})
             if fault is None or fault.final or restart > settings.max_restarts:
                 break
             if fault.signature in seen:
@@ -128,7 +138,7 @@ def _exception(fault: Fault, shared: list[Any]) -> tuple[BaseException, Exceptio
     if fault.kind == "error" and fault.pickled:
         # Its class may exist in the worker only. The text below then says all that it would have.
         with suppress(Exception):
-            error = handback.unpack(fault.pickled, shared)
+            error = copy_back.load_error(fault.pickled, shared)
             if fault.summary.startswith(f"Rank {fault.rank} raised {type(error).__name__}:"):
                 return error, RemoteTraceback(f"on rank {fault.rank}:\n\n{fault.trace}")
     return fault.as_error(), None

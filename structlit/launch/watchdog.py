@@ -20,14 +20,14 @@ from structlit.distributed import Pulse, await_count
 from structlit.errors import HangError
 from structlit.launch import backends, faults
 from structlit.launch.faults import GRACE, Fault
-from structlit.launch.hangs import Activity, Status, Stillness, describe
-from structlit.launch.store import REUNION, START_UP, patience
+from structlit.launch.hangs import ProgressMonitor, StallTimer, Status, describe
+from structlit.launch.store import REJOIN_TIMEOUT, STARTUP_TIMEOUT, wait_limit
 
 _WAKE = getattr(signal, "SIGURG", None)
 """Hardly anything else uses it, and one that arrives late is ignored."""
 _HEAD_START = 3.0
 """Seconds for a rank to run into the same error as the first one did, and raise its own."""
-_ANSWER = 5.0
+_STATUS_TIMEOUT = 5.0
 """Seconds for every rank to say where it is."""
 _watched: ContextVar[Pulse | None] = ContextVar("watched", default=None)
 
@@ -49,18 +49,20 @@ class Watchdog:
 
     def __init__(self, timeout: float | None, rank: int = 0) -> None:
         self.pulse = Pulse()
-        self._timeout, self._rank, self._patience = timeout, rank, patience(timeout)
+        self._timeout, self._rank, self._patience = timeout, rank, wait_limit(timeout)
         self._tick = min(self._patience / 4, 1.0)
-        self._activity = Activity(self.pulse, rank)
+        self._progress = ProgressMonitor(self.pulse, rank)
         self._thread = threading.current_thread()
         self._by_signal = _WAKE is not None and self._thread is threading.main_thread()
-        self._over = threading.Event()
+        self._finished = threading.Event()
         self._pending: Exception | None = None
         self._raised: Exception | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        threads = [threading.Thread(target=duty, name="structlit-watchdog", daemon=True) for duty in self._duties()]
+        threads = [
+            threading.Thread(target=target, name="structlit-watchdog", daemon=True) for target in self._targets()
+        ]
         previous = signal.signal(signal.SIGURG, self._on_wake) if self._by_signal else None
         try:
             with inner_call(self.pulse):
@@ -68,25 +70,25 @@ class Watchdog:
                     thread.start()
                 yield
         finally:
-            self._over.set()
+            self._finished.set()
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(1)
             if self._by_signal:
                 signal.signal(signal.SIGURG, signal.SIG_DFL if previous is None else previous)
 
-    def _duties(self) -> list[Callable[[], None]]:
+    def _targets(self) -> list[Callable[[], None]]:
         return [] if self._timeout is None else [self._watch]
 
     def _watch(self) -> None:
-        still, work = Stillness(), 0
-        while not self._over.wait(self._tick):
-            work += self._activity.is_at_work(self._patience)
-            if still.of(work) >= self._patience:
+        stall, work = StallTimer(), 0
+        while not self._finished.wait(self._tick):
+            work += self._progress.is_working(self._patience)
+            if stall.update(work) >= self._patience:
                 work += 1
-                error = HangError(describe([self._activity.status()], self._patience))
+                error = HangError(describe([self._progress.status()], self._patience))
                 self._interrupt(error)
-                if not self._over.wait(GRACE) and self._pending is error:
-                    self._give_up(error)
+                if not self._finished.wait(GRACE) and self._pending is error:
+                    self._force_exit(error)
 
     def _interrupt(self, error: Exception) -> None:
         """Raise it in the call's thread, as soon as that runs Python code."""
@@ -104,14 +106,14 @@ class Watchdog:
 
     def _on_wake(self, number: int, frame: Any) -> None:
         error, self._pending = self._pending, None
-        if error is not None and not self._over.is_set() and self._may_raise():
+        if error is not None and not self._finished.is_set() and self._may_raise():
             self._raised = error
             raise error
 
     def _may_raise(self) -> bool:
         return True
 
-    def _give_up(self, error: Exception) -> None:
+    def _force_exit(self, error: Exception) -> None:
         """The call's thread is stuck where no exception reaches it."""
         _print(error)
         if not (hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules):
@@ -122,21 +124,21 @@ class RankWatchdog(Watchdog):
     """Watches one rank of a job. The job hangs when a counter, to which every rank at work adds, stands still."""
 
     def __init__(
-        self, timeout: float | None, rank: int, size: int, store: Any, pack: Callable[[BaseException], str] | None
+        self, timeout: float | None, rank: int, size: int, store: Any, dump_error: Callable[[BaseException], str] | None
     ) -> None:
-        """`pack` pickles an exception for the supervisor, if there is one."""
+        """`dump_error` pickles an exception for the supervisor, if there is one."""
         super().__init__(timeout, rank)
-        self._size, self._store, self._pack = size, store, pack
-        self._patience = patience(timeout, START_UP)
+        self._size, self._store, self._dump_error = size, store, dump_error
+        self._patience = wait_limit(timeout, STARTUP_TIMEOUT)
         self._fault: Fault | None = None
         self._device: Device | None = None
         self._rounds = 0
         self._failed = self._answered = self._informed = False
 
-    def start_up_is_over(self, device: Device) -> None:
+    def end_startup(self, device: Device) -> None:
         self._device = device
         self.pulse.beats += 1
-        self._patience = patience(self._timeout)
+        self._patience = wait_limit(self._timeout)
 
     def report(self, error: BaseException) -> None:
         """Tell the job that this rank has failed. Its clean-up is then not interrupted."""
@@ -145,10 +147,10 @@ class RankWatchdog(Watchdog):
         self._failed = True
         with suppress(dist.DistError):  # The store went with the rank that served it.
             if error is not self._raised:
-                pickled = self._pack(error) if self._pack else ""
-                faults.post(self._store, Fault.of(error, self._rank, self.pulse.step, pickled))
+                pickled = self._dump_error(error) if self._dump_error else ""
+                faults.publish(self._store, Fault.of(error, self._rank, self.pulse.step, pickled))
             self._store.set(f"accounted for/{self._rank}", "")
-            self._learn()
+            self._read_fault()
 
     def cause_of(self, error: BaseException) -> Exception | None:
         """What to raise in place of a broken connection."""
@@ -166,36 +168,36 @@ class RankWatchdog(Watchdog):
             with suppress(dist.DistError):
                 await_count(self._store, "informed", self._size, _HEAD_START)
 
-    def _duties(self) -> list[Callable[[], None]]:
+    def _targets(self) -> list[Callable[[], None]]:
         # Two, because a call to a store whose machine has frozen never returns.
-        return [self._listen, self._enforce]
+        return [self._heartbeat, self._end_on_fault]
 
-    def _listen(self) -> None:
-        still, store = Stillness(), self._store
+    def _heartbeat(self) -> None:
+        stall, store = StallTimer(), self._store
         try:
-            while not self._over.wait(self._tick):
+            while not self._finished.wait(self._tick):
                 self._rounds += 1
-                quiet = still.of(store.add("pulse", int(self._activity.is_at_work(self._patience))))
+                quiet = stall.update(store.add("pulse", int(self._progress.is_working(self._patience))))
                 if quiet >= self._patience and self._fault is None and store.add("hang", 1) == 1:
-                    self._investigate()
+                    self._diagnose_hang()
                 if store.add("alarm", 0):
-                    self._answer()
-                    self._learn()
+                    self._publish_status()
+                    self._read_fault()
         except dist.DistError:
             lost = "The process that serves the job's store, rank 0 or its launcher, has gone."
             self._fault = self._fault or Fault("death", lost)
 
-    def _answer(self) -> None:
+    def _publish_status(self) -> None:
         if not self._answered and self._store.add("hang", 0):
             self._answered = True
-            self._store.set(f"status/{self._rank}", json.dumps(asdict(self._activity.status())))
+            self._store.set(f"status/{self._rank}", json.dumps(asdict(self._progress.status())))
             self._store.add("answers", 1)
 
-    def _investigate(self) -> None:
+    def _diagnose_hang(self) -> None:
         store = self._store
         store.add("alarm", 1)
-        self._answer()
-        await_count(store, "answers", self._size, _ANSWER)
+        self._publish_status()
+        await_count(store, "answers", self._size, _STATUS_TIMEOUT)
         keys = [f"status/{rank}" for rank in range(self._size)]
         statuses = [Status(**json.loads(store.get(key))) if store.check([key]) else None for key in keys]
         fault = Fault(
@@ -204,42 +206,42 @@ class RankWatchdog(Watchdog):
             signature=f"a hang after step {min(status.step for status in statuses if status)}",
             silent=tuple(rank for rank, status in enumerate(statuses) if status is None),
         )
-        faults.post(store, fault)
+        faults.publish(store, fault)
 
-    def _learn(self) -> None:
-        if not self._informed and (fault := faults.posted(self._store)):
+    def _read_fault(self) -> None:
+        if not self._informed and (fault := faults.published(self._store)):
             self._fault = fault
             if fault.kind != "echo":
                 self._informed = True
                 self._store.add("informed", 1)
 
-    def _enforce(self) -> None:
-        stalled = Stillness()
+    def _end_on_fault(self) -> None:
+        stall = StallTimer()
         while self._fault is None:
-            if self._over.wait(self._tick / 4):
+            if self._finished.wait(self._tick / 4):
                 return
-            if (seconds := stalled.of(self._rounds)) > max(self._patience, REUNION):
+            if (seconds := stall.update(self._rounds)) > max(self._patience, REJOIN_TIMEOUT):
                 frozen = f"The process that serves the job's store, rank 0 or its launcher, is silent: {seconds:.0f} s."
                 self._fault = Fault("hang", frozen)
         # Later than a supervisor would, which could take the exit for a fault of its own.
-        deadline = time.monotonic() + GRACE + (5 if self._pack else 0)
-        if self._pack is None and self._fault.kind != "hang" and self._over.wait(_HEAD_START):
+        deadline = time.monotonic() + GRACE + (5 if self._dump_error else 0)
+        if self._dump_error is None and self._fault.kind != "hang" and self._finished.wait(_HEAD_START):
             return
         if not self._failed:
             self._interrupt(self._fault.as_error())
         # After the interrupt, which is then raised as soon as a read returns.
         self.free_device()
-        idle, pulse = Stillness(), self.pulse
-        while not self._over.wait(0.1):
+        idle, pulse = StallTimer(), self.pulse
+        while not self._finished.wait(0.1):
             # A rank that is cleaning up may finish its checkpoint. Its launcher decides how long that can take.
-            seconds = idle.of(time.monotonic() if pulse.long_tasks else pulse.beats)
+            seconds = idle.update(time.monotonic() if pulse.long_tasks else pulse.beats)
             if seconds > max(self._patience, GRACE) if self._failed else time.monotonic() > deadline:
-                self._give_up(self._fault.as_error())
+                self._force_exit(self._fault.as_error())
                 return
 
-    def _give_up(self, error: Exception) -> None:
-        if self._pack is None:
-            super()._give_up(error)
+    def _force_exit(self, error: Exception) -> None:
+        if self._dump_error is None:
+            super()._force_exit(error)
         else:
             os._exit(1)  # The supervisor says why.
 

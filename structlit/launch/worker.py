@@ -8,33 +8,35 @@ from typing import Any
 
 import torch.distributed as dist
 
-from structlit.launch import group, numerics, payload, relay
-from structlit.launch.handback import Ledger
+from structlit.launch import global_state, output, pickling, process_group
+from structlit.launch.copy_back import ChangeTracker
 from structlit.launch.launchers import Launch
 from structlit.launch.signals import STOP_SIGNALS, StopSignals
-from structlit.launch.store import START_UP, connect, is_loopback, patience
+from structlit.launch.store import STARTUP_TIMEOUT, connect, is_loopback, wait_limit
 from structlit.launch.watchdog import RankWatchdog
 
 
-def main(order: dict[str, Any]) -> None:
+def main(spec: dict[str, Any]) -> None:
     gc.freeze()
-    launch, timeout = Launch(**order["launch"]), order["timeout"]
-    relay.send_warnings(order["warnings"])
-    if is_loopback(order["host"]):
-        group.keep_to_loopback()
-    root, line = (connect(order["host"], order["port"]) for _ in range(2))
-    store, line = (dist.PrefixStore(order["attempt"], each) for each in (root, line))
-    ledger = Ledger([], [], replies=False)
-    watchdog = RankWatchdog(timeout, launch.rank, launch.size, line, pack=lambda error: ledger.pack(error))
+    launch, timeout = Launch(**spec["launch"]), spec["timeout"]
+    output.send_warnings(spec["warnings"])
+    if is_loopback(spec["host"]):
+        process_group.bind_gloo_to_loopback()
+    root, watchdog_store = (connect(spec["host"], spec["port"]) for _ in range(2))
+    store, watchdog_store = (dist.PrefixStore(spec["attempt"], each) for each in (root, watchdog_store))
+    changes = ChangeTracker([], [], replies=False)
+    watchdog = RankWatchdog(
+        timeout, launch.rank, launch.size, watchdog_store, dump_error=lambda error: changes.dump_error(error)
+    )
     with watchdog.running():
         try:
-            (job, settings), shared = payload.receive(order["job"])
+            (job, settings), shared = pickling.receive_job(spec["job"])
             gc.enable()
-            ledger = Ledger(shared, job.changed(), replies=launch.local_rank == 0)
-            numerics.apply(settings)
-            world = group.join(launch, job.settings, store, watchdog, patience(timeout, START_UP))
+            changes = ChangeTracker(shared, job.changed(), replies=launch.local_rank == 0)
+            global_state.apply(settings)
+            world = process_group.join(launch, job.settings, store, watchdog, wait_limit(timeout, STARTUP_TIMEOUT))
             store.set("begun", "")
-            world.notes = dist.PrefixStore(order["call"], root) if job.settings.max_restarts else None
+            world.notes = dist.PrefixStore(spec["call"], root) if job.settings.max_restarts else None
             signal.signal(signal.SIGINT, signal.default_int_handler)
             StopSignals.supervised = True
             result = job.execute(world, hand_back=True)
@@ -42,8 +44,8 @@ def main(order: dict[str, Any]) -> None:
                 # The work is done, and only its result is left to lose.
                 signal.signal(number, signal.SIG_IGN)
             if launch.local_rank == 0:
-                with world.long_task(), open(order["reply"], "wb") as file:
-                    ledger.reply(result, file)
+                with world.long_task(), open(spec["reply"], "wb") as file:
+                    changes.write_reply(result, file)
             world.barrier("end of the call")
         except BaseException as error:
             watchdog.report(error)
@@ -53,4 +55,4 @@ def main(order: dict[str, Any]) -> None:
             os._exit(1)
     store.set(f"accounted for/{launch.rank}", "")
     store.add("done", 1)
-    group.leave()
+    process_group.destroy()

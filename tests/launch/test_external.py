@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from structlit import Callback
 from structlit.errors import HangError, RankError, StructlitWarning
-from structlit.launch import external, group, placement
+from structlit.launch import external, placement, process_group
 from tests.launch.support import At, die, fail, get_stuck, noisy_fit, started_with, undisturbed
 from tests.support.processes import free_port, on_ranks, start_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader, weights
@@ -100,7 +100,7 @@ def test_threads_are_divided_among_the_ranks_that_share_cpus(bound, given, threa
 
 
 def test_a_grid_of_ranks_reduces_as_one_ring_does():
-    assert [group.grid(size) for size in (8, 17, 24, 1024)] == [[8], [17], [12, 2], [16, 16, 4]]
+    assert [process_group.grid(size) for size in (8, 17, 24, 1024)] == [[8], [17], [12, 2], [16, 16, 4]]
 
     class Reduces(Prepared):
         def on_fit_end(self):
@@ -108,7 +108,7 @@ def test_a_grid_of_ranks_reduces_as_one_ring_does():
             self.seen = len(world.host_axes), world.sum([2.0**world.rank], "sum"), world.max([world.rank], "max")
 
     def rank():
-        group._LONGEST_RING = 3
+        process_group._LONGEST_RING = 3
         module = Reduces()
         engine(max_steps=3).fit(module, loader(48, 2))
         return weights(module), module.seen
@@ -191,7 +191,7 @@ def test_a_late_start_and_a_long_prepare_data_are_no_hang():
 
 def test_a_call_that_one_rank_leaves_out_is_named():
     def rank():
-        external.REUNION = 1
+        external.REJOIN_TIMEOUT = 1
         trainer, module = engine(timeout=3, max_steps=1), Classifier()
         trainer.fit(module, loader(8, 2))
         if trainer.is_global_zero:

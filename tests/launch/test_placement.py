@@ -5,7 +5,7 @@ import pytest
 from structlit import Engine
 from structlit.errors import ConfigurationError
 from structlit.launch import launchers, placement
-from structlit.launch.store import listed
+from structlit.launch.store import format_ranges
 from structlit.settings import Settings
 from tests.support.tasks import Classifier, engine, loader
 
@@ -99,12 +99,12 @@ def test_several_nodes_need_their_variables(export, variables, message):
 
 def test_a_slurm_job_meets_on_its_first_node_at_a_port_of_its_own(export):
     export("SLURM_STEP_NODELIST=rack[2-3]-gpu[07-09,12],big3 SLURM_JOB_ID=41 SLURM_STEP_ID=0")
-    host, port = launchers.meeting_place(one_node=False)
+    host, port = launchers.master_address(one_node=False)
     assert host == "rack2-gpu07"
-    assert launchers.meeting_place(one_node=True) == ("127.0.0.1", port)
+    assert launchers.master_address(one_node=True) == ("127.0.0.1", port)
     export("SLURM_JOB_ID=42")
-    assert launchers.meeting_place(one_node=False)[1] != port
+    assert launchers.master_address(one_node=False)[1] != port
 
 
 def test_ranks_are_listed_as_spans():
-    assert (listed("rank", [3]), listed("rank", [5, 0, 1, 2])) == ("rank 3", "ranks 0-2, 5")
+    assert (format_ranges("rank", [3]), format_ranges("rank", [5, 0, 1, 2])) == ("rank 3", "ranks 0-2, 5")

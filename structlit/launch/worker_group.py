@@ -13,41 +13,41 @@ from dataclasses import asdict
 from typing import Any
 
 from structlit.launch.launchers import Launch
-from structlit.launch.placement import thread_share
-from structlit.launch.relay import Relay
+from structlit.launch.output import OutputForwarder
+from structlit.launch.placement import threads_per_rank
 
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; import json; from structlit.launch import boot; "
-    "boot.main(json.loads(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[2:]; import json; from structlit.launch import bootstrap; "
+    "bootstrap.main(json.loads(sys.argv[1]))"
 )
 
 
-class Crew:
+class WorkerGroup:
     """Each worker leads a session of its own. So Ctrl-C reaches it once, and its subprocesses end with it."""
 
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, output: OutputForwarder) -> None:
+        self._output = output
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._lifelines = ExitStack()
 
     def __bool__(self) -> bool:
         return bool(self._running)
 
-    def start(self, launch: Launch, order: dict[str, Any]) -> None:
-        lifeline, held = os.pipe()
-        self._lifelines.callback(os.close, held)
-        warnings, out, err = self._relay.warnings(), self._relay.stream("stdout"), self._relay.stream("stderr")
-        order = order | {"launch": asdict(launch), "argv": sys.argv, "lifeline": lifeline, "warnings": warnings}
+    def start(self, launch: Launch, spec: dict[str, Any]) -> None:
+        lifeline, write_end = os.pipe()
+        self._lifelines.callback(os.close, write_end)
+        warnings, out, err = self._output.warnings(), self._output.stream("stdout"), self._output.stream("stderr")
+        spec = spec | {"launch": asdict(launch), "argv": sys.argv, "lifeline": lifeline, "warnings": warnings}
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         # The folder in which structlit was found may have left the path, as the working folder does on chdir.
         path = [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
         try:
             worker = self._running[launch.rank] = subprocess.Popen(
-                [sys.executable, *flags, "-u", "-c", _PROGRAM, json.dumps(order), *path],
-                env=_environment(launch, order, relayed=out is not None or err is not None),
+                [sys.executable, *flags, "-u", "-c", _PROGRAM, json.dumps(spec), *path],
+                env=_environment(launch, spec, forwarded=out is not None or err is not None),
                 stdout=out,
                 stderr=err,
-                pass_fds=(lifeline, warnings, order["job"], order["reply"]),
+                pass_fds=(lifeline, warnings, spec["job"], spec["reply"]),
                 start_new_session=True,
             )
             if hasattr(fcntl, "F_SETSIG"):
@@ -60,19 +60,19 @@ class Crew:
                 if descriptor is not None:
                     os.close(descriptor)
 
-    def send(self, number: int, ranks: tuple[int, ...] | None = None) -> None:
+    def send_signal(self, number: int, ranks: tuple[int, ...] | None = None) -> None:
         for rank, worker in list(self._running.items()):
             if ranks is None or rank in ranks:
                 worker.send_signal(number)
 
     @contextmanager
-    def suspending(self) -> Iterator[None]:
+    def forwarding_suspend(self) -> Iterator[None]:
         """Make Ctrl-Z, which the terminal sends to the supervisor alone, suspend the workers too."""
 
         def suspend(number: int, frame: Any) -> None:
-            self.send(signal.SIGSTOP)
+            self.send_signal(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
-            self.send(signal.SIGCONT)
+            self.send_signal(signal.SIGCONT)
 
         free = threading.current_thread() is threading.main_thread()
         if free := free and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
@@ -91,7 +91,7 @@ class Crew:
             _kill_group(self._running.pop(rank))
         return ended
 
-    def end(self) -> None:
+    def kill(self) -> None:
         workers, self._running = list(self._running.values()), {}
         for worker in workers:
             _kill_group(worker)
@@ -108,7 +108,7 @@ def _kill_group(worker: "subprocess.Popen[bytes]") -> None:
         os.killpg(worker.pid, signal.SIGKILL)
 
 
-def _environment(launch: Launch, order: dict[str, Any], relayed: bool) -> dict[str, str]:
+def _environment(launch: Launch, spec: dict[str, Any], forwarded: bool) -> dict[str, str]:
     """What torchrun would set, for the libraries that read it."""
     place = {
         "RANK": launch.rank,
@@ -117,11 +117,11 @@ def _environment(launch: Launch, order: dict[str, Any], relayed: bool) -> dict[s
         "LOCAL_WORLD_SIZE": launch.local_size,
         "GROUP_RANK": launch.node_rank,
         "GROUP_WORLD_SIZE": launch.nodes,
-        "MASTER_ADDR": order["host"],
-        "MASTER_PORT": order["port"],
+        "MASTER_ADDR": spec["host"],
+        "MASTER_PORT": spec["port"],
     }
     environment = os.environ | {name: str(value) for name, value in place.items()}
-    environment.setdefault("OMP_NUM_THREADS", str(thread_share(launch.local_size or 1)))
-    if relayed:
+    environment.setdefault("OMP_NUM_THREADS", str(threads_per_rank(launch.local_size or 1)))
+    if forwarded:
         environment["PYTHONIOENCODING"] = "utf-8"
     return environment

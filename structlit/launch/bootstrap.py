@@ -9,18 +9,18 @@ import threading
 from typing import Any
 
 
-def main(order: dict[str, Any]) -> None:
-    threading.Thread(target=_die_with_supervisor, args=(order["lifeline"],), daemon=True).start()
+def main(spec: dict[str, Any]) -> None:
+    threading.Thread(target=_die_with_supervisor, args=(spec["lifeline"],), daemon=True).start()
     # Ctrl-C during the imports is to end the worker without a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
-    sys.argv = order["argv"]
+    sys.argv = spec["argv"]
     # The imports make a million objects and no garbage, which the collector would go through again and again.
     gc.disable()
     from structlit.launch import worker
 
-    worker.main(order)
+    worker.main(spec)
 
 
 def _die_with_supervisor(lifeline: int) -> None:

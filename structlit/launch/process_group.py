@@ -13,7 +13,7 @@ from structlit.distributed import World
 from structlit.errors import HangError
 from structlit.launch import backends, placement
 from structlit.launch.launchers import Launch
-from structlit.launch.store import NEVER, listed, roll_call
+from structlit.launch.store import NO_TIMEOUT, format_ranges, store_barrier
 from structlit.launch.watchdog import RankWatchdog
 from structlit.settings import Settings
 
@@ -33,28 +33,28 @@ class _Groups:
     """What the default group was made for, unless the user has made it."""
 
 
-_formed: _Groups | None = None
+_groups: _Groups | None = None
 
 
 def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog, seconds: float) -> World:
     """Wait up to `seconds` for all ranks, and return this call's view of the job. `store` is the call's own."""
-    global _formed
-    if _formed is not None and _formed.default is not dist.group.WORLD:
-        _formed = None
-    ours = _formed is not None and _formed.device is not None
-    if _formed and ours and (backends.is_aborted() or _formed.device != placement.device_of(settings, _formed.launch)):
+    global _groups
+    if _groups is not None and _groups.default is not dist.group.WORLD:
+        _groups = None
+    ours = _groups is not None and _groups.device is not None
+    if _groups and ours and (backends.is_aborted() or _groups.device != placement.device_of(settings, _groups.launch)):
         store.add("new groups wanted", 1)
     with watchdog.pulse.long_task():
-        launch = _meet(launch, store, seconds)
+        launch = _rendezvous(launch, store, seconds)
     if store.add("new groups wanted", 0):
-        leave()
+        destroy()
     placement.check(launch, settings)
     device = placement.device_of(settings, launch)
     device_for(device).make_current()
-    groups = _formed = _formed or _form(launch, device, store)
+    groups = _groups = _groups or _create_groups(launch, device, store)
     launch = groups.launch
     placement.check(launch, settings)
-    watchdog.start_up_is_over(device_for(device))
+    watchdog.end_startup(device_for(device))
     return World(
         device,
         rank=launch.rank,
@@ -70,13 +70,13 @@ def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog,
     )
 
 
-def _meet(launch: Launch, store: Any, seconds: float) -> Launch:
+def _rendezvous(launch: Launch, store: Any, seconds: float) -> Launch:
     """Wait for all ranks, and fill in this one's place on its node, which decides its device."""
     node = f"ranks of node/{socket.gethostname() if launch.node_rank is None else launch.node_rank}"
     store.append(node, f"{launch.rank} ")
-    if missing := roll_call(store, "arrived", launch.rank, launch.size, seconds):
+    if missing := store_barrier(store, "arrived", launch.rank, launch.size, seconds):
         raise HangError(
-            f"Rank {launch.rank} has waited {seconds:g} s for {listed('rank', missing)} to begin this call. "
+            f"Rank {launch.rank} has waited {seconds:g} s for {format_ranges('rank', missing)} to begin this call. "
             "Every rank must make the same calls to the Engine, so put none under is_global_zero."
         )
     ranks = sorted(map(int, store.get(node).split()))
@@ -84,7 +84,7 @@ def _meet(launch: Launch, store: Any, seconds: float) -> Launch:
     return replace(launch, local_rank=local_rank, local_size=launch.local_size or len(ranks))
 
 
-def _form(launch: Launch, device: torch.device, store: Any) -> _Groups:
+def _create_groups(launch: Launch, device: torch.device, store: Any) -> _Groups:
     if ours := not dist.is_initialized():
         backend = device_for(device).backend
         dist.init_process_group(
@@ -92,15 +92,17 @@ def _form(launch: Launch, device: torch.device, store: Any) -> _Groups:
             store=dist.PrefixStore("groups", store),
             rank=launch.rank,
             world_size=launch.size,
-            timeout=NEVER,
+            timeout=NO_TIMEOUT,
             # Without it, a barrier guesses its device from the rank.
             device_id=None if backend == "gloo" else device,
         )
     default: Any = dist.group.WORLD
     # A new group inherits the bound device, and must name a backend for it.
     bound = default.bound_device_id
-    host = dist.new_group(backend="gloo" if bound is None else f"cpu:gloo,{bound.type}:gloo", timeout=NEVER)
-    return _Groups(default, host, _axes(launch, store), _settle(launch, host), device if ours else None)
+    host = dist.new_group(backend="gloo" if bound is None else f"cpu:gloo,{bound.type}:gloo", timeout=NO_TIMEOUT)
+    return _Groups(
+        default, host, _create_axis_groups(launch, store), _complete_placement(launch, host), device if ours else None
+    )
 
 
 def grid(size: int) -> list[int]:
@@ -111,18 +113,18 @@ def grid(size: int) -> list[int]:
     return [size] if side is None else [side, *grid(size // side)]
 
 
-def _axes(launch: Launch, store: Any) -> list[Any]:
+def _create_axis_groups(launch: Launch, store: Any) -> list[Any]:
     sides, axes, stride = grid(launch.size), [], 1
     for side in sides if len(sides) > 1 else ():
         position = launch.rank // stride % side
         line = dist.PrefixStore(f"axis {stride}/{launch.rank - position * stride}", store)
         # Not new_group, which every rank would have to call for every line of the grid.
-        axes.append(dist.ProcessGroupGloo(line, position, side, NEVER))
+        axes.append(dist.ProcessGroupGloo(line, position, side, NO_TIMEOUT))
         stride *= side
     return axes
 
 
-def _settle(launch: Launch, host_group: Any) -> Launch:
+def _complete_placement(launch: Launch, host_group: Any) -> Launch:
     """Fill in what the launcher has not said of the nodes, and take this rank's share of its machine's threads."""
     machine, cpus = socket.gethostname(), placement.own_cpus()
     world = World(torch.device("cpu"), launch.rank, launch.size, host_group=host_group)
@@ -130,7 +132,7 @@ def _settle(launch: Launch, host_group: Any) -> Launch:
     if "OMP_NUM_THREADS" not in os.environ:
         # A launcher may have bound each rank to cores of its own.
         sharing = sum(name == machine and bool(theirs & cpus) for name, theirs, _ in everyone)
-        torch.set_num_threads(placement.thread_share(sharing))
+        torch.set_num_threads(placement.threads_per_rank(sharing))
     nodes = [name if node_rank is None else node_rank for name, _, node_rank in everyone]
     own, distinct = nodes[launch.rank], list(dict.fromkeys(nodes))
     return replace(
@@ -140,15 +142,15 @@ def _settle(launch: Launch, host_group: Any) -> Launch:
     )
 
 
-def keep_to_loopback() -> None:
+def bind_gloo_to_loopback() -> None:
     """Gloo would otherwise listen at the address of the machine's name."""
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def leave() -> None:
-    global _formed
-    _formed = None
+def destroy() -> None:
+    global _groups
+    _groups = None
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -20,7 +20,7 @@ from torchmetrics import MeanMetric
 
 from structlit import Callback
 from structlit.errors import ConfigurationError
-from structlit.launch import handback, numerics, payload
+from structlit.launch import copy_back, global_state, pickling
 from tests.support.processes import Child
 from tests.support.tasks import Classifier, assert_same, engine, loader, weights
 
@@ -29,18 +29,18 @@ def round_trip(work, *objects):
     """Runs `work(*objects)` in another process, and returns its result."""
 
     def worker():
-        (function, arguments), shared = payload.receive(os.open("job", os.O_RDONLY))
-        ledger = handback.Ledger(shared, list(arguments), replies=True)
+        (function, arguments), shared = pickling.receive_job(os.open("job", os.O_RDONLY))
+        changes = copy_back.ChangeTracker(shared, list(arguments), replies=True)
         with warnings.catch_warnings(record=True) as caught, open("reply", "wb") as file:
             warnings.simplefilter("always")
-            ledger.reply(function(*arguments), file)
+            changes.write_reply(function(*arguments), file)
         return [str(each.message) for each in caught]
 
     with open("job", "wb") as file:
-        shared = payload.send((work, objects), {}, list(objects), file)
+        shared = pickling.send_job((work, objects), {}, list(objects), file)
     round_trip.warnings = Child(worker).result()
     with open("reply", "rb") as file:
-        return handback.take_reply(file, shared)
+        return copy_back.apply_reply(file, shared)
 
 
 def test_changes_arrive_in_the_objects_that_the_caller_holds():
@@ -168,7 +168,7 @@ def test_numerics_are_carried_over(new_switches):
             torch.set_float32_matmul_precision("medium")
             torch.backends.cudnn.allow_tf32 = False
         torch.manual_seed(9)
-        return numerics.capture(), look()
+        return global_state.capture(), look()
 
     def look():
         backends = torch.backends
@@ -178,4 +178,4 @@ def test_numerics_are_carried_over(new_switches):
         return old, new, flags, torch.initial_seed(), torch.randn(2).tolist(), multiprocessing.get_start_method()
 
     captured, expected = round_trip(caller)
-    assert round_trip(lambda: (numerics.apply(captured), look())[1]) == expected
+    assert round_trip(lambda: (global_state.apply(captured), look())[1]) == expected

@@ -29,7 +29,7 @@ def send_warnings(descriptor: int) -> None:
     warnings.showwarning = send
 
 
-class Relay:
+class OutputForwarder:
     """In the supervisor. It works in the calling thread, whose output and warnings a notebook or a test captures."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Relay:
             category = next(filter(None, (getattr(sys.modules.get(home), name, None) for home, name in kinds)))
             warnings.warn_explicit(message, category, filename, lineno, module or filename)
 
-    def pump(self, seconds: float) -> bool:
+    def poll(self, seconds: float) -> bool:
         """Pass on what has come, waiting that long for something. Returns whether anything had."""
         ready = self._selector.select(seconds)
         for key, _ in ready:

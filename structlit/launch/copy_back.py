@@ -16,11 +16,11 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from structlit.errors import warn
-from structlit.launch import payload
-from structlit.launch.definitions import Sender
+from structlit.launch import pickling
+from structlit.launch.pickling import ByValuePickler
 from structlit.metrics.objects import is_metric
 
-_GONE = object()
+_MISSING = object()
 _known: list[Any] = []
 
 
@@ -34,7 +34,7 @@ class _Changes:
     deleted: list[str] = field(default_factory=list)
 
 
-class Ledger:
+class ChangeTracker:
     """A worker's record of the caller's objects as they arrived, so that only changes travel back."""
 
     def __init__(self, shared: list[Any], changed: list[Any], replies: bool) -> None:
@@ -42,7 +42,7 @@ class Ledger:
         modules = [item for item in shared if isinstance(item, nn.Module)]
         self._owners = list({id(owner): owner for owner in [*changed, *modules]}.values()) if replies else []
         numbers = {id(item): number for number, item in enumerate(shared)}
-        pickler = _referring_to(shared)
+        pickler = _reference_pickler(shared)
         self._before = [
             (type(owner), {name: (item, _digest(item, pickler)) for name, item in _attributes(owner)})
             for owner in self._owners
@@ -57,27 +57,29 @@ class Ledger:
             if id(parameter) in numbers
         }
         for number in self._places:
-            shared[number] = _GONE
+            shared[number] = _MISSING
 
-    def reply(self, value: Any, file: IO[bytes]) -> None:
+    def write_reply(self, value: Any, file: IO[bytes]) -> None:
         shared = list(self._shared)
         for number, (module, name) in self._places.items():
             if (parameter := module._parameters.get(name)) is not None:
                 shared[number] = parameter
-        pickler = _referring_to(shared)
-        changes = [_changes(owner, *before, pickler) for owner, before in zip(self._owners, self._before, strict=True)]
+        pickler = _reference_pickler(shared)
+        changes = [
+            _find_changes(owner, *before, pickler) for owner, before in zip(self._owners, self._before, strict=True)
+        ]
         weights = []
         for number, item in enumerate(shared):
             if _is_weight(item):
                 same = number in self._frozen and self._frozen[number] == _digest(item.detach(), pickler)
                 weights.append((item, None if same else item.detach(), item.requires_grad))
-        payload.dump((value, changes, weights), file, pickler)
+        pickling.dump((value, changes, weights), file, pickler)
 
-    def pack(self, error: BaseException) -> str:
+    def dump_error(self, error: BaseException) -> str:
         """The exception as text for the store, or "" if it does not pickle and its traceback must do."""
         file = io.BytesIO()
         try:
-            payload.dump(error, file, _referring_to(self._shared))
+            pickling.dump(error, file, _reference_pickler(self._shared))
         except Exception:
             return ""
         return base64.b64encode(file.getvalue()).decode()
@@ -95,12 +97,12 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
-def _changes(owner: Any, old_class: type, before: dict[str, tuple[Any, bytes | None]], pickler: type) -> _Changes:
+def _find_changes(owner: Any, old_class: type, before: dict[str, tuple[Any, bytes | None]], pickler: type) -> _Changes:
     # A parametrization is a property of a class that torch makes for the one layer.
     reclassed = type(owner) is not old_class and isinstance(owner, nn.Module) and is_parametrized(owner)
     changes = _Changes(owner, type(owner) if reclassed else None, deleted=[n for n in before if n not in vars(owner)])
     for name, item in _attributes(owner):
-        original, digest = before.get(name, (_GONE, b""))
+        original, digest = before.get(name, (_MISSING, b""))
         if (now := _digest(item, pickler)) == digest:
             continue
         if now is None:
@@ -116,7 +118,7 @@ def _digest(value: Any, pickler: type) -> bytes | None:
         return repr(value).encode()
     total = hashlib.sha1(usedforsecurity=False)
 
-    class Hasher(pickler):
+    class HashingPickler(pickler):
         def reducer_override(self, value: Any) -> Any:
             reduced = super().reducer_override(value)
             if reduced is not NotImplemented or not isinstance(value, torch.Tensor):
@@ -129,20 +131,20 @@ def _digest(value: Any, pickler: type) -> bytes | None:
             return tuple, ((*value.shape, str(value.dtype), value.is_meta),)
 
     try:
-        Hasher(types.SimpleNamespace(write=total.update)).dump(value)
+        HashingPickler(types.SimpleNamespace(write=total.update)).dump(value)
     except Exception:
         return None
     return total.digest()
 
 
-def _referring_to(shared: list[Any]) -> type:
+def _reference_pickler(shared: list[Any]) -> type:
     """A pickler that sends the caller's objects back as references.
 
     By value, a class would come back as a copy that overwrites the methods of the caller's.
     """
     numbers = {id(item): number for number, item in enumerate(shared)}
 
-    class Referrer(Sender):
+    class ReferencePickler(ByValuePickler):
         def reducer_override(self, value: Any) -> Any:
             if id(value) in numbers:
                 return _known_object, (numbers[id(value)],)
@@ -151,7 +153,7 @@ def _referring_to(shared: list[Any]) -> type:
                 return _exception, (type(value), value.args), vars(value)
             return super().reducer_override(value)
 
-    return Referrer
+    return ReferencePickler
 
 
 def _known_object(number: int) -> Any:
@@ -166,16 +168,16 @@ def _load(file: IO[bytes], shared: list[Any]) -> Any:
     global _known
     _known = shared
     try:
-        return payload.load(file)
+        return pickling.load(file)
     finally:
         _known = []
 
 
-def unpack(text: str, shared: list[Any]) -> Any:
+def load_error(text: str, shared: list[Any]) -> Any:
     return _load(io.BytesIO(base64.b64decode(text)), shared)
 
 
-def take_reply(file: IO[bytes], shared: list[Any]) -> Any:
+def apply_reply(file: IO[bytes], shared: list[Any]) -> Any:
     """Read a reply, and put the weights and attributes in it into the caller's objects."""
     file.seek(0)
     value, changes, weights = _load(file, shared)
@@ -192,9 +194,9 @@ def take_reply(file: IO[bytes], shared: list[Any]) -> Any:
         for name, item in (change.assigned | change.mutated).items():
             current = attributes.get(name)
             if name == "_buffers":
-                item.update({key: _beside(current.get(key), buffer) for key, buffer in item.items()})
-            if not (name in change.mutated and _fill(current, item)):
-                attributes[name] = _beside(current, item)
+                item.update({key: _on_device_of(current.get(key), buffer) for key, buffer in item.items()})
+            if not (name in change.mutated and _copy_in_place(current, item)):
+                attributes[name] = _on_device_of(current, item)
     return value
 
 
@@ -209,13 +211,13 @@ def _set_weight(parameter: Any, data: torch.Tensor) -> None:
         parameter.data = data.to(parameter.device)
 
 
-def _beside(current: Any, item: Any) -> Any:
+def _on_device_of(current: Any, item: Any) -> Any:
     """A tensor goes to the device of the one that it replaces."""
     tensors = type(current) is type(item) is torch.Tensor
     return item.to(current.device) if tensors and not current.is_meta else item
 
 
-def _fill(current: Any, item: Any) -> bool:
+def _copy_in_place(current: Any, item: Any) -> bool:
     """Give `current` the contents of `item`, if that can be done in place."""
     kind: Any = type(item)
     if type(current) is not kind:

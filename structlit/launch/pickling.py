@@ -1,0 +1,205 @@
+"""Pickling a job for the workers, with the classes and functions that they cannot import."""
+
+import io
+import mmap
+import multiprocessing.context
+import pickle
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from structlit.errors import ConfigurationError
+
+_KEEP_IDENTITY = (type, types.FunctionType, nn.Module, nn.Parameter, Dataset, DataLoader)
+_numbers: dict[int, int] = {}
+_definitions: dict[int, Any] = {}
+
+
+class ByValuePickler(cloudpickle.Pickler):
+    """Also sends by value what comes from a module that was loaded from a path, as pytest can load a test file."""
+
+    def __init__(self, file: IO[bytes], protocol: int | None = None) -> None:
+        super().__init__(file, protocol)
+        self.by_value: list[Any] = []
+        self._registered: list[types.ModuleType] = []
+        self._checked = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+
+    def dump(self, value: Any) -> None:
+        try:
+            super().dump(value)
+        finally:
+            while self._registered:
+                cloudpickle.unregister_pickle_by_value(self._registered.pop())
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | types.FunctionType | types.ModuleType):
+            return NotImplemented
+        name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType and name in sys.modules:
+            # Such as torch.backends.mkldnn, which cloudpickle does not take for a module.
+            return import_module, (name,)
+        if name not in self._checked:
+            self._checked.add(name)
+            if (module := sys.modules.get(name)) and module.__name__ == name and not _is_importable(module):
+                cloudpickle.register_pickle_by_value(module)
+                self._registered.append(module)
+        reduced = super().reducer_override(value)
+        # The builtin types that have no name of their own are reduced too.
+        if reduced is not NotImplemented and name != "builtins":
+            self.by_value.append(value)
+        return reduced
+
+
+def _is_importable(module: types.ModuleType) -> bool:
+    """Whether a fresh interpreter with this one's sys.path would find that very file under the module's name."""
+    file = vars(module).get("__file__") or ""
+    # Installed packages play tricks with their own modules' names, which their import repeats.
+    if not file.endswith(".py") or "-packages" in file or file.startswith(_standard_library()):
+        return True
+    spec: ModuleSpec | None = None
+    parts = module.__name__.split(".")
+    for depth in range(1, len(parts) + 1):
+        if spec is not None and spec.submodule_search_locations is None:
+            return False
+        name, path = ".".join(parts[:depth]), list(spec.submodule_search_locations or ()) if spec else None
+        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        if (spec := next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)) is None:
+            return False
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == Path(file).resolve()
+
+
+@cache
+def _standard_library() -> str:
+    return str(Path(pickle.__file__).parent)
+
+
+def _register_definitions(definitions: dict[int, Any]) -> None:
+    """Let these pass between this process and its loader workers, which pickle a class or function by its name."""
+    for number, definition in definitions.items():
+        _definitions[number], _numbers[id(definition)] = definition, number
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
+    ForkingPickler.reducer_override = _reduce_for_subprocess  # type: ignore[method-assign]
+
+
+def _reduce_for_subprocess(pickler: pickle.Pickler, value: Any) -> Any:
+    if (number := _numbers.get(id(value))) is None:
+        return NotImplemented
+    if multiprocessing.context.get_spawning_popen() is None:
+        return _look_up, (number,)
+    # A spawned process starts with nothing. It also needs what the definition uses, such as the class of a batch.
+    probe = ByValuePickler(io.BytesIO())
+    probe.dump(value)
+    used = {_numbers[id(each)]: each for each in probe.by_value if id(each) in _numbers}
+    ByValuePickler(file := io.BytesIO()).dump(used | {number: value})
+    return _unpack, (file.getvalue(), number)
+
+
+def _look_up(number: int) -> Any:
+    return _definitions[number]
+
+
+def _unpack(definitions: bytes, number: int) -> Any:
+    if number not in _definitions:
+        _register_definitions(pickle.loads(definitions))
+    return _definitions[number]
+
+
+def dump(value: Any, file: IO[bytes], pickler: type) -> None:
+    # Through torch.save, which writes a storage once however many views of it there are.
+    library = types.SimpleNamespace(Pickler=pickler, __name__="cloudpickle")
+    torch.save(value, file, pickle_module=library, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    file.flush()
+
+
+def load(file: Any) -> Any:
+    # Only ever what this job's own processes wrote.
+    return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def send_job(job: Any, parts: Mapping[str, Any], own: list[Any], file: IO[bytes]) -> list[Any]:
+    """Write the job. Returns the objects that a reply may refer to, which include those in `own`.
+
+    `parts` names the things in the job, for the message when one cannot be sent.
+    """
+    shared, by_value = list(own), list[Any]()
+    listed = set(map(id, own))
+
+    class RecordingPickler(ByValuePickler):
+        def reducer_override(self, value: Any) -> Any:
+            self.by_value = by_value
+            if isinstance(value, _KEEP_IDENTITY) and id(value) not in listed:
+                listed.add(id(value))
+                shared.append(value)
+            return super().reducer_override(value)
+
+    try:
+        # The lists fill while the job is pickled, and follow it as mere references.
+        dump((job, shared, by_value), file, RecordingPickler)
+    except Exception as error:
+        for name, part in parts.items():
+            if culprit := _find_unpicklable(part, name, set()):
+                raise ConfigurationError(
+                    f"{culprit[0]} ({type(culprit[1]).__name__}) cannot be sent to the worker processes: {error}. "
+                    "Create it in setup(), which runs in each worker."
+                ) from error
+        raise
+    return shared
+
+
+def receive_job(descriptor: int) -> tuple[Any, list[Any]]:
+    # Mapped, because all workers share the descriptor's position.
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as view:
+        job, shared, by_value = load(view)
+    _register_definitions(dict(enumerate(by_value)))
+    return job, shared
+
+
+def _is_picklable(value: Any) -> bool:
+    class TensorSkippingPickler(ByValuePickler):
+        def reducer_override(self, value: Any) -> Any:
+            return (tuple, ()) if isinstance(value, torch.Tensor) else super().reducer_override(value)
+
+    nowhere: Any = types.SimpleNamespace(write=lambda data: None)
+    try:
+        TensorSkippingPickler(nowhere).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _find_unpicklable(value: Any, path: str, seen: set[int]) -> tuple[str, Any] | None:
+    """The innermost part of `value` that does not pickle, and its path."""
+    if id(value) in seen or _is_picklable(value):
+        return None
+    seen.add(id(value))
+    return next(
+        filter(None, (_find_unpicklable(part, path + step, seen) for step, part in _children(value))), (path, value)
+    )
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, types.FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        yield from ((f" -> {name}", cell.cell_contents) for name, cell in cells)
+        yield from ((f" -> {n}", value.__globals__[n]) for n in value.__code__.co_names if n in value.__globals__)
+    else:
+        for name, item in getattr(value, "__dict__", {}).items():
+            yield from ((f".{n}", m) for n, m in item.items()) if name == "_modules" else [(f".{name}", item)]
+        if not isinstance(value, type):
+            yield "", type(value)
