@@ -6,7 +6,7 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, nearest
 
-_INSTEAD = {
+_ALTERNATIVES = {
     "anonymous": "Run `wandb login`, or pass offline=True.",
     "experiment": "Leave it out: a run that the script has started with wandb.init is used.",
     "log_graph": "Call self.logger.experiment.add_graph(self, example) in on_fit_start.",
@@ -24,7 +24,7 @@ def check_arguments(
     who, passed_on = init.__qualname__.partition(".")[0], list(passed_on)
     _, *parameters = inspect.signature(init).parameters.values()
     own = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
-    lines = [f"{who}'s {name} is not supported. {_INSTEAD[name]}" for name, value in unsupported.items() if value]
+    lines = [f"{who}'s {name} is not supported. {_ALTERNATIVES[name]}" for name, value in unsupported.items() if value]
     for name in others:
         if name not in passed_on:
             match = nearest(name, own + passed_on)

@@ -48,7 +48,7 @@ class Logger:
     @property
     def experiment(self) -> Any:
         """The tracker's own object. Where there is none, a stand-in on which every call does nothing."""
-        return Nothing()
+        return DummyExperiment()
 
     @property
     def log_dir(self) -> str | None:
@@ -56,18 +56,18 @@ class Logger:
         return None
 
 
-class Nothing:
+class DummyExperiment:
     """Takes any call, attribute or item, so that code for rank 0's tracker runs unchanged on the other ranks."""
 
-    def __getattr__(self, name: str) -> "Nothing":
+    def __getattr__(self, name: str) -> "DummyExperiment":
         if name.startswith("__"):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Nothing":
+    def __call__(self, *args: Any, **kwargs: Any) -> "DummyExperiment":
         return self
 
-    def __getitem__(self, key: Any) -> "Nothing":
+    def __getitem__(self, key: Any) -> "DummyExperiment":
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -76,7 +76,7 @@ class Nothing:
     def __iter__(self) -> Iterator[Any]:
         return iter(())
 
-    def __enter__(self) -> "Nothing":
+    def __enter__(self) -> "DummyExperiment":
         return self
 
     def __exit__(self, *error: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, warn
 from structlit.loggers.base import Logger
-from structlit.loggers.images import as_picture
+from structlit.loggers.images import to_rgb_array
 from structlit.loggers.values import as_numbers, plain
 from structlit.storage import Location
 
@@ -31,32 +31,32 @@ class LoggerContext:
     step: Callable[[], int]
 
 
-class BuiltIn(Logger):
+class BuiltInLogger(Logger):
     """A call attaches it on every rank, then opens and closes it on rank 0.
 
     It is opened only once the checkpoint has been read. What `setup` logs before that is held back.
     """
 
     _context: LoggerContext | None = None
-    _held: list[Callable[[], None]] | None = None
+    _deferred: list[Callable[[], None]] | None = None
     _hparams: Mapping[str, Any] = {}
     _last_dir: str | None = None
     _save_dir: str | os.PathLike[str] | None = None
     _name: str | None = None
     _version: int | str | None = None
     """These three are as the user gave them. Within a call, their properties fill in what was left out."""
-    _LIVE: tuple[str, ...] = ("_context", "_held")
+    _TRANSIENT: tuple[str, ...] = ("_context", "_deferred")
     """The attributes that hold open files or threads, and so are no part of a copy."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if context := self._writing("log_metrics"):
+        if context := self._context_for_writing("log_metrics"):
             row, at = as_numbers(metrics), context.step() if step is None else int(step)
             self._when_open(lambda: self._write_metrics(row, at))
 
     def log_image(self, name: str, image: Any, step: int | None = None) -> None:
-        if context := self._writing("log_image"):
-            picture, at = as_picture(name, image), context.step() if step is None else int(step)
-            self._when_open(lambda: self._write_image(name, picture, at))
+        if context := self._context_for_writing("log_image"):
+            pixels, at = to_rgb_array(name, image), context.step() if step is None else int(step)
+            self._when_open(lambda: self._write_image(name, pixels, at))
 
     def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None, step: int | None = None) -> None:
         """Takes a dict or a namespace. Before a call, they are kept until it begins."""
@@ -98,7 +98,7 @@ class BuiltIn(Logger):
         folder = self._context and self._folder(self._context)
         return str(folder) if folder else self._last_dir
 
-    def _writing(self, what: str) -> LoggerContext | None:
+    def _context_for_writing(self, what: str) -> LoggerContext | None:
         if self._context is None:
             warn(
                 f"{type(self).__name__}.{what} does nothing outside fit, validate, test and predict. "
@@ -107,17 +107,17 @@ class BuiltIn(Logger):
         return self._context if self._context and self._context.rank == 0 else None
 
     def _when_open(self, write: Callable[[], None]) -> None:
-        write() if self._held is None else self._held.append(write)
+        write() if self._deferred is None else self._deferred.append(write)
 
     def _attach(self, context: LoggerContext) -> None:
-        self._context, self._held = context, []
+        self._context, self._deferred = context, []
 
     def _open(self, state: dict[str, Any] | None) -> None:
         """`state` is from the checkpoint: empty to start afresh, None to add to whatever is there."""
         assert self._context is not None
         self._begin(self._context, state)
-        held, self._held = self._held, None
-        for write in held or ():
+        deferred, self._deferred = self._deferred, None
+        for write in deferred or ():
             write()
         if state is None:
             # Those given before the call. In `fit` they go out together with the module's.
@@ -127,10 +127,10 @@ class BuiltIn(Logger):
         try:
             self._end(status)
         finally:
-            self._last_dir, self._context, self._held, self._hparams = self.log_dir, None, None, {}
+            self._last_dir, self._context, self._deferred, self._hparams = self.log_dir, None, None, {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._LIVE}
+        return {name: value for name, value in vars(self).items() if name not in self._TRANSIENT}
 
     def _folder(self, context: LoggerContext) -> Location | None:
         return None
@@ -144,7 +144,7 @@ class BuiltIn(Logger):
     def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None: ...
     def _write_metrics(self, metrics: dict[str, float], step: int) -> None: ...
     def _write_hparams(self, params: dict[str, Any]) -> None: ...
-    def _write_image(self, name: str, picture: Any, step: int) -> None: ...
+    def _write_image(self, name: str, pixels: Any, step: int) -> None: ...
     def _flush(self) -> None:
         """Make durable what has been logged. The checkpoint thread calls it before each commit."""
 
@@ -152,7 +152,7 @@ class BuiltIn(Logger):
         """Called on every rank, opened or not."""
 
 
-class InFolder(BuiltIn):
+class FolderLogger(BuiltInLogger):
     """A logger that writes to the run folder, or else to `save_dir/name/version`."""
 
     def __init__(
@@ -178,7 +178,7 @@ class InFolder(BuiltIn):
         return folder / (context.run_name if version is None else version or ".")
 
 
-def require(who: object, library: str, extra: str) -> None:
+def require_library(who: object, library: str, extra: str) -> None:
     if importlib.util.find_spec(library) is None:
         raise ConfigurationError(
             f'{type(who).__name__} needs {library}, which is not installed. Install structlit\'s "{extra}" extra.'

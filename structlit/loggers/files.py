@@ -5,15 +5,15 @@ import json
 import re
 from typing import Any
 
-from structlit.loggers.builtin import InFolder
+from structlit.loggers.builtin import FolderLogger
 from structlit.storage import Appender, retrying
 
 
-class FileLogger(InFolder):
+class FileLogger(FolderLogger):
     """A logger of ours that keeps one growing file, with `hparams.json` beside it."""
 
     _file: Appender | None = None
-    _LIVE: tuple[str, ...] = (*InFolder._LIVE, "_file")
+    _TRANSIENT: tuple[str, ...] = (*FolderLogger._TRANSIENT, "_file")
 
     def _from_the_start(self, state: dict[str, Any] | None) -> bool:
         """Whether to drop what is there. A folder with a chosen version may hold another run's rows."""

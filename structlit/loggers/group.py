@@ -6,10 +6,10 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, suggest
 from structlit.loggers import CSVLogger, JSONLinesLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from structlit.loggers.background import BackgroundSender
 from structlit.loggers.base import Logger
-from structlit.loggers.builtin import BuiltIn, InFolder, LoggerContext
-from structlit.loggers.courier import Courier
-from structlit.loggers.images import as_picture
+from structlit.loggers.builtin import BuiltInLogger, FolderLogger, LoggerContext
+from structlit.loggers.images import to_rgb_array
 from structlit.loggers.values import plain
 
 _BY_NAME: dict[str, Callable[[], Logger]] = {
@@ -45,7 +45,7 @@ def make_loggers(choice: Any) -> list[Logger]:
 
 
 def _target(logger: Logger) -> object:
-    if isinstance(logger, InFolder):
+    if isinstance(logger, FolderLogger):
         return type(logger), logger._save_dir, logger._name, logger._version
     return id(logger)
 
@@ -60,10 +60,10 @@ class LoggerGroup:
         """Called once the call has passed its checks and read its checkpoint, and so may change the run folder."""
         names = [type(logger).__name__ for logger in loggers]
         keys = [f"{name}#{names[:index].count(name)}" for index, name in enumerate(names)]
-        self._mine = dict(zip(keys, loggers, strict=True)) if rank == 0 else {}
-        self._built_in = [logger for logger in loggers if isinstance(logger, BuiltIn)]
-        self._opened: list[BuiltIn] = []
-        self._custom: list[tuple[Logger, Courier]] = []
+        self._by_key = dict(zip(keys, loggers, strict=True)) if rank == 0 else {}
+        self._built_in = [logger for logger in loggers if isinstance(logger, BuiltInLogger)]
+        self._opened: list[BuiltInLogger] = []
+        self._custom: list[tuple[Logger, BackgroundSender]] = []
 
     def attach(self, context: LoggerContext) -> None:
         for logger in self._built_in:
@@ -72,52 +72,52 @@ class LoggerGroup:
     def open(self, state: dict[str, Any] | None) -> None:
         """`state` is this group's `state_dict` in the checkpoint: empty to start afresh, None to append."""
         self.on_open()
-        for key, logger in self._mine.items():
+        for key, logger in self._by_key.items():
             own = None if state is None else state.get(key, {})
             if own:
                 logger.load_state_dict(own)
-            if isinstance(logger, BuiltIn):
+            if isinstance(logger, BuiltInLogger):
                 logger._open(own)
                 self._opened.append(logger)
             else:
-                self._custom.append((logger, Courier(type(logger).__name__, logger.in_background)))
+                self._custom.append((logger, BackgroundSender(type(logger).__name__, logger.in_background)))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         for logger in self._opened:
             logger.log_metrics(metrics, step)
-        for custom, courier in self._custom:
-            courier.send(custom.log_metrics, dict(metrics), step)
+        for custom, sender in self._custom:
+            sender.send(custom.log_metrics, dict(metrics), step)
 
     def log_hyperparams(self, params: Mapping[str, Any]) -> None:
         self.hparams = plain(params)
         for logger in self._opened:
             logger.log_hyperparams(params)
-        for custom, courier in self._custom:
-            courier.send(custom.log_hyperparams, dict(params))
+        for custom, sender in self._custom:
+            sender.send(custom.log_hyperparams, dict(params))
 
     def log_image(self, name: str, image: Any, step: int) -> None:
-        if not self._mine:
+        if not self._by_key:
             return
-        picture = as_picture(name, image)
+        pixels = to_rgb_array(name, image)
         for logger in self._built_in:
             # Channels first, which is how an image only 3 pixels high will be read.
-            logger.log_image(name, picture.transpose(2, 0, 1), step)
-        for custom, courier in self._custom:
-            courier.send(custom.log_image, name, picture, step, size=picture.nbytes)
+            logger.log_image(name, pixels.transpose(2, 0, 1), step)
+        for custom, sender in self._custom:
+            sender.send(custom.log_image, name, pixels, step, size=pixels.nbytes)
 
     def flush(self) -> None:
         for logger in self._opened:
             logger._flush()
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: logger.state_dict() for key, logger in self._mine.items()}
+        return {key: logger.state_dict() for key, logger in self._by_key.items()}
 
     def finalize(self, status: str) -> None:
         custom, self._custom, self._opened = self._custom, [], []
         with ExitStack() as stack:
-            for logger, courier in custom:
-                courier.post(logger.finalize, status)
-                stack.callback(courier.close, status)
+            for logger, sender in custom:
+                sender.post(logger.finalize, status)
+                stack.callback(sender.close, status)
             # Last in, first out: metrics.jsonl is safe before any tracker is waited for.
             for built_in in self._built_in:
                 stack.callback(built_in._close, status)

@@ -9,7 +9,7 @@ _CHANNELS = (1, 3, 4)
 _GAP = 2
 
 
-def as_picture(name: str, image: Any) -> Any:
+def to_rgb_array(name: str, image: Any) -> Any:
     """A new uint8 array of shape (height, width, 3). A batch or a list becomes a grid."""
     import numpy as np
 

@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from structlit.loggers.arguments import check_arguments
+from structlit.loggers.background import BackgroundSender
 from structlit.loggers.builtin import LoggerContext
-from structlit.loggers.courier import Courier
 from structlit.loggers.files import FileLogger, image_file
 from structlit.storage import Appender, Location, retrying
 from structlit.storage.layout import METRICS, json_number
@@ -19,8 +19,8 @@ class JSONLinesLogger(FileLogger):
     A resumed run cuts the file back to its length at the checkpoint, so no step is missing or doubled.
     """
 
-    _courier: Courier | None = None
-    _LIVE = (*FileLogger._LIVE, "_courier")
+    _image_sender: BackgroundSender | None = None
+    _TRANSIENT = (*FileLogger._TRANSIENT, "_image_sender")
 
     def __init__(
         self,
@@ -36,33 +36,33 @@ class JSONLinesLogger(FileLogger):
         if folder := self._folder(context):
             keep = 0 if self._from_the_start(state) else (state or {}).get("size")
             self._file = Appender(folder / METRICS, context.patience, keep)
-            self._courier = Courier("Writing images to the run folder")
+            self._image_sender = BackgroundSender("Writing images to the run folder")
 
     def _write_metrics(self, metrics: dict[str, float], step: int) -> None:
         if self._file is not None:
             row = {"step": step} | {name: json_number(value) for name, value in metrics.items() if name != "step"}
             self._file.append(json.dumps(row) + "\n")
 
-    def _write_image(self, name: str, picture: Any, step: int) -> None:
-        if self._courier and self._context and (folder := self._folder(self._context)):
+    def _write_image(self, name: str, pixels: Any, step: int) -> None:
+        if self._image_sender and self._context and (folder := self._folder(self._context)):
             file = folder / "images" / image_file(name, step)
-            self._courier.send(_store_png, file, picture, self._context.patience, size=picture.nbytes)
+            self._image_sender.send(_store_png, file, pixels, self._context.patience, size=pixels.nbytes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"size": self._file.size} if self._file else {}
 
     def _end(self, status: str) -> None:
-        courier, self._courier = self._courier, None
+        sender, self._image_sender = self._image_sender, None
         try:
             super()._end(status)
         finally:
-            if courier is not None:
-                courier.close(status)
+            if sender is not None:
+                sender.close(status)
 
 
-def _store_png(file: Location, picture: Any, patience: float | None) -> None:
+def _store_png(file: Location, pixels: Any, patience: float | None) -> None:
     from PIL import Image
 
     data = io.BytesIO()
-    Image.fromarray(picture).save(data, "PNG")
+    Image.fromarray(pixels).save(data, "PNG")
     retrying(lambda: file.replace(data.getvalue()), "write", file, patience)

@@ -8,10 +8,10 @@ from typing import Any
 from urllib.parse import urlparse
 
 from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import LoggerContext, require
+from structlit.loggers.builtin import LoggerContext, require_library
 from structlit.loggers.files import image_file
-from structlit.loggers.tracker import Connection, Row, Tracker
-from structlit.loggers.values import flattened
+from structlit.loggers.tracker import Connection, Row, TrackerLogger
+from structlit.loggers.values import flatten
 
 _ID_TAG = "structlit.run_id"
 _NAME_TAG = "structlit.name."
@@ -19,7 +19,7 @@ _STATUSES = {"success": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _LONGEST_NAME, _LONGEST_VALUE = 200, 6000
 
 
-class MLFlowLogger(Tracker):
+class MLFlowLogger(TrackerLogger):
     """Logs to the MLflow run that is tagged with the run folder's id, so a resumed run continues it.
 
     `experiment` is the `MlflowClient`, and `run_id` is the id that its methods ask for.
@@ -40,7 +40,7 @@ class MLFlowLogger(Tracker):
         synchronous: bool | None = None,
         **unknown: Any,
     ) -> None:
-        require(self, "mlflow", "mlflow")
+        require_library(self, "mlflow", "mlflow")
         # In Lightning, save_dir is the store unless there is a tracking URI, and ./mlruns is its default.
         has_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         is_store = save_dir and not has_uri and os.path.normpath(save_dir) != "mlruns"
@@ -54,7 +54,7 @@ class MLFlowLogger(Tracker):
     def run_id(self) -> str | None:
         """None on other ranks than 0, and before the first call."""
         if self._context is not None and self._context.rank == 0:
-            self._linked()
+            self._ensure_session()
         return self._last_id
 
     def _default_version(self, context: LoggerContext) -> str | None:
@@ -125,15 +125,15 @@ class _Run(Connection):
     def write_hparams(self, params: dict[str, Any]) -> None:
         from mlflow.entities import Param, RunTag
 
-        values = {self._key(name): str(value)[:_LONGEST_VALUE] for name, value in flattened(params).items()}
+        values = {self._key(name): str(value)[:_LONGEST_VALUE] for name, value in flatten(params).items()}
         new = [Param(key, value) for key, value in values.items() if key not in self._params]
         # MLflow refuses to change a parameter, as a resume with a new learning rate would.
         changed = [RunTag(f"structlit.changed.{k}", v) for k, v in values.items() if self._params.get(k, v) != v]
         self.experiment.log_batch(self._id, params=new, tags=changed, synchronous=True)
         self._params = values | self._params
 
-    def write_image(self, name: str, picture: Any, step: int) -> None:
-        self.experiment.log_image(self._id, picture, f"images/{image_file(name, step)}")
+    def write_image(self, name: str, pixels: Any, step: int) -> None:
+        self.experiment.log_image(self._id, pixels, f"images/{image_file(name, step)}")
 
     def close(self, status: str) -> None:
         self.experiment.set_terminated(self._id, _STATUSES[status])

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import InFolder, LoggerContext, require
-from structlit.loggers.tracker import Connection, Row, Tracker
-from structlit.loggers.values import flattened
+from structlit.loggers.builtin import FolderLogger, LoggerContext, require_library
+from structlit.loggers.tracker import Connection, Row, TrackerLogger
+from structlit.loggers.values import flatten
 from structlit.storage import Location, retrying
 
 _UPLOAD_EVERY = 60.0
@@ -19,7 +19,7 @@ _FLUSH_WAIT = 10.0
 _CLOSING_PATIENCE = 30.0
 
 
-class TensorBoardLogger(Tracker, InFolder):
+class TensorBoardLogger(TrackerLogger, FolderLogger):
     """Writes event files to `tensorboard/` in the run folder. `experiment` is torch's `SummaryWriter`."""
 
     def __init__(
@@ -34,7 +34,7 @@ class TensorBoardLogger(Tracker, InFolder):
         sub_dir: str | os.PathLike[str] | None = None,
         **unknown: Any,
     ) -> None:
-        require(self, "tensorboard", "tensorboard")
+        require_library(self, "tensorboard", "tensorboard")
         check_arguments(TensorBoardLogger.__init__, unknown, log_graph=log_graph, prefix=prefix, sub_dir=sub_dir)
         super().__init__(save_dir, name, version)
 
@@ -42,26 +42,26 @@ class TensorBoardLogger(Tracker, InFolder):
         folder = super()._folder(context)
         return folder / "tensorboard" if folder and self._save_dir is None else folder
 
-    def _writing(self, what: str) -> LoggerContext | None:
-        context = super()._writing(what)
+    def _context_for_writing(self, what: str) -> LoggerContext | None:
+        context = super()._context_for_writing(what)
         return context if context and self._folder(context) else None
 
     def _open(self, state: dict[str, Any] | None) -> None:
-        if self._writing("open"):
+        if self._context_for_writing("open"):
             super()._open(state)
 
     def _connect(self, context: LoggerContext) -> Connection:
         folder = self._folder(context)
         assert folder is not None
-        return _Events(folder)
+        return _EventFiles(folder)
 
     def _flush(self) -> None:
-        if (link := self._link) and isinstance(events := link.connection, _Events):
-            link.courier.post(events.store)
-            link.courier.wait(_FLUSH_WAIT)
+        if (session := self._tracker_session) and isinstance(events := session.connection, _EventFiles):
+            session.sender.post(events.store)
+            session.sender.wait(_FLUSH_WAIT)
 
 
-class _Events(Connection):
+class _EventFiles(Connection):
     """For a remote folder the writer works on local disk, and each upload is a new event file of the new records.
 
     TensorBoard reads a folder's event files as one run. Its own remote writer would send the whole file each time.
@@ -94,13 +94,13 @@ class _Events(Connection):
     def write_hparams(self, params: dict[str, Any]) -> None:
         from torch.utils.tensorboard.summary import hparams
 
-        flat = {n: v if isinstance(v, int | float | str) else str(v) for n, v in flattened(params).items()}
+        flat = {n: v if isinstance(v, int | float | str) else str(v) for n, v in flatten(params).items()}
         # Not add_hparams, which starts a run of its own, and fixes the metric columns before any is known.
         _, session, _ = hparams(flat, {})
         self.experiment._get_file_writer().add_summary(session)
 
-    def write_image(self, name: str, picture: Any, step: int) -> None:
-        self.experiment.add_image(name, picture, step, dataformats="HWC")
+    def write_image(self, name: str, pixels: Any, step: int) -> None:
+        self.experiment.add_image(name, pixels, step, dataformats="HWC")
 
     def store(self, patience: float = 0) -> None:
         self._next_upload = time.monotonic() + _UPLOAD_EVERY

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from structlit.errors import warn
-from structlit.loggers.base import Nothing
-from structlit.loggers.builtin import BuiltIn, LoggerContext
-from structlit.loggers.courier import Courier
+from structlit.loggers.background import BackgroundSender
+from structlit.loggers.base import DummyExperiment
+from structlit.loggers.builtin import BuiltInLogger, LoggerContext
 
 Row = tuple[dict[str, float], int, float]
 """Metrics, their step, and the time at which they were logged."""
@@ -16,7 +16,7 @@ _RECONNECT_EVERY = 60.0
 
 
 class Connection(ABC):
-    """One call's use of a tracker. It is built, and its methods run, on the courier's thread."""
+    """One call's use of a tracker. It is built, and its methods run, on the sender's thread."""
 
     experiment: Any
 
@@ -28,17 +28,17 @@ class Connection(ABC):
     @abstractmethod
     def write_hparams(self, params: dict[str, Any]) -> None: ...
     @abstractmethod
-    def write_image(self, name: str, picture: Any, step: int) -> None: ...
+    def write_image(self, name: str, pixels: Any, step: int) -> None: ...
     @abstractmethod
     def close(self, status: str) -> None: ...
 
 
-class _Link:
-    """A connection and its courier. Each call has its own, because a stuck thread may outlive the call."""
+class _Session:
+    """A connection and its sender. Each call has its own, because a stuck thread may outlive the call."""
 
-    def __init__(self, tracker: "Tracker", context: LoggerContext) -> None:
+    def __init__(self, tracker: "TrackerLogger", context: LoggerContext) -> None:
         self._tracker, self._context = tracker, context
-        self.courier = Courier(type(tracker).__name__)
+        self.sender = BackgroundSender(type(tracker).__name__)
         self.connection: Connection | None = None
         self._retry_at, self._error = 0.0, Exception()
         self._hparams: dict[str, Any] = {}
@@ -70,53 +70,53 @@ class _Link:
             self.connection.close(status)
 
 
-class Tracker(BuiltIn, ABC):
-    _link: _Link | None = None
-    _LIVE = (*BuiltIn._LIVE, "_link")
+class TrackerLogger(BuiltInLogger, ABC):
+    _tracker_session: _Session | None = None
+    _TRANSIENT = (*BuiltInLogger._TRANSIENT, "_tracker_session")
 
     @abstractmethod
     def _connect(self, context: LoggerContext) -> Connection: ...
 
     @property
     def experiment(self) -> Any:
-        connection = self._linked().connection if self._writing("experiment") else None
-        return Nothing() if connection is None else connection.experiment
+        connection = self._ensure_session().connection if self._context_for_writing("experiment") else None
+        return DummyExperiment() if connection is None else connection.experiment
 
-    def _linked(self) -> _Link:
-        if self._link is None:
+    def _ensure_session(self) -> _Session:
+        if self._tracker_session is None:
             from structlit.devices import rng
 
             assert self._context is not None
-            link = self._link = _Link(self, self._context)
+            session = self._tracker_session = _Session(self, self._context)
             # Waited for, so that hooks find `experiment` ready, and that the library's draws can be undone.
             with rng.forked():
-                link.courier.post(link.connected)
-                if not link.courier.wait(_CONNECTING_WAIT):
+                session.sender.post(session.connected)
+                if not session.sender.wait(_CONNECTING_WAIT):
                     warn(
                         f"{type(self).__name__} has not connected after {_CONNECTING_WAIT:g} s. The run goes on, and "
                         "what is logged will be sent once it has. Until then, its `experiment` does nothing."
                     )
-        return self._link
+        return self._tracker_session
 
     def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
-        link, step = self._linked(), context.step()
+        session, step = self._ensure_session(), context.step()
         if state is not None:
-            link.courier.send(lambda: link.connected().resume(step), size=0)
+            session.sender.send(lambda: session.connected().resume(step), size=0)
 
     def _write_metrics(self, metrics: dict[str, float], step: int) -> None:
-        link = self._linked()
-        link.courier.send_row(link.write_rows, (metrics, step, time.time()))
+        session = self._ensure_session()
+        session.sender.send_row(session.write_rows, (metrics, step, time.time()))
 
     def _write_hparams(self, params: dict[str, Any]) -> None:
-        link = self._linked()
-        link.courier.send(link.write_hparams, params)
+        session = self._ensure_session()
+        session.sender.send(session.write_hparams, params)
 
-    def _write_image(self, name: str, picture: Any, step: int) -> None:
-        link = self._linked()
-        link.courier.send(lambda: link.connected().write_image(name, picture, step), size=picture.nbytes)
+    def _write_image(self, name: str, pixels: Any, step: int) -> None:
+        session = self._ensure_session()
+        session.sender.send(lambda: session.connected().write_image(name, pixels, step), size=pixels.nbytes)
 
     def _end(self, status: str) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.courier.post(link.close, status)
-            link.courier.close(status)
+        session, self._tracker_session = self._tracker_session, None
+        if session is not None:
+            session.sender.post(session.close, status)
+            session.sender.close(status)

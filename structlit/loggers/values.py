@@ -42,10 +42,10 @@ def plain(value: Any, depth: int = 8) -> Any:
     return redact(getattr(value, "__qualname__", None) or str(value))[:_LONGEST_TEXT]
 
 
-def flattened(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in params.items():
-        flat |= flattened(value, f"{prefix}{name}/") if isinstance(value, dict) and value else {prefix + name: value}
+        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) and value else {prefix + name: value}
     return flat
 
 

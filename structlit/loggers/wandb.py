@@ -8,14 +8,14 @@ from typing import Any
 
 from structlit.errors import ConfigurationError
 from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import LoggerContext, require
-from structlit.loggers.tracker import Connection, Row, Tracker
+from structlit.loggers.builtin import LoggerContext, require_library
+from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.storage import Location
 
 _STEP = "trainer/global_step"
 
 
-class WandbLogger(Tracker):
+class WandbLogger(TrackerLogger):
     """Logs to a W&B run whose id is the run folder's, so a resumed run continues it. `experiment` is the `wandb.Run`.
 
     Other keywords go to `wandb.init`. A run that the script has started itself is used, and left open.
@@ -43,7 +43,7 @@ class WandbLogger(Tracker):
         add_file_policy: str = "mutable",
         **options: Any,
     ) -> None:
-        require(self, "wandb", "wandb")
+        require_library(self, "wandb", "wandb")
         check_arguments(
             WandbLogger.__init__,
             options,
@@ -64,7 +64,7 @@ class WandbLogger(Tracker):
 
     def watch(self, model: Any, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
         """`wandb.Run.watch`, from a hook."""
-        if self._writing("watch"):
+        if self._context_for_writing("watch"):
             self.experiment.watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
 
     def log_image(
@@ -81,7 +81,7 @@ class WandbLogger(Tracker):
         name = key or name
         if images is None and not each:
             super().log_image(name, image, step)
-        elif context := self._writing("log_image"):
+        elif context := self._context_for_writing("log_image"):
             import wandb
 
             images = image if images is None else images
@@ -138,11 +138,11 @@ class _Run(Connection):
     def write_hparams(self, params: dict[str, Any]) -> None:
         self.experiment.config.update(params, allow_val_change=True)
 
-    def write_image(self, name: str, picture: Any, step: int) -> None:
+    def write_image(self, name: str, pixels: Any, step: int) -> None:
         import wandb
         from PIL import Image
 
-        self.experiment.log({name: wandb.Image(Image.fromarray(picture)), _STEP: step})
+        self.experiment.log({name: wandb.Image(Image.fromarray(pixels)), _STEP: step})
 
     def close(self, status: str) -> None:
         if self._ours:

@@ -6,7 +6,7 @@ import pytest
 
 from structlit import Callback
 from structlit.errors import StructlitWarning
-from structlit.loggers import Logger, courier
+from structlit.loggers import Logger, background
 from tests.loggers.tasks import SQUARES, fit
 from tests.support.tasks import rows
 
@@ -66,7 +66,7 @@ def test_training_and_checkpoints_do_not_wait_for_a_slow_tracker():
 
 
 def test_a_tracker_that_never_answers_is_left_behind(monkeypatch):
-    monkeypatch.setitem(courier._CLOSING_WAIT, "success", 0.05)
+    monkeypatch.setitem(background._CLOSING_WAIT, "success", 0.05)
     with pytest.warns(StructlitWarning, match=r"Stuck was still busy 0.05 s after .* 12 of its entries may be missing"):
         fit(logger := Stuck())
     logger.free.set()
@@ -74,7 +74,7 @@ def test_a_tracker_that_never_answers_is_left_behind(monkeypatch):
 
 
 def test_what_waits_for_a_tracker_is_bounded(monkeypatch):
-    monkeypatch.setattr(courier, "_MOST_BYTES", 4 * courier._ROW_BYTES)
+    monkeypatch.setattr(background, "_MAX_QUEUED_BYTES", 4 * background._ROW_BYTES)
     with pytest.warns(StructlitWarning) as caught:
         fit(logger := Stuck(), Release())
     said = " ".join(str(each.message) for each in caught)
@@ -102,7 +102,7 @@ def test_the_first_failures_traceback_is_shown_once_whatever_follows(threaded):
     def buggy():
         return {}["lost"]
 
-    sender = courier.Courier("Mine", threaded)
+    sender = background.BackgroundSender("Mine", threaded)
     with pytest.warns(StructlitWarning) as caught:
         sender.post(buggy, size=1)
         sender.post(int, "later", size=1)
@@ -115,7 +115,7 @@ def test_the_first_failures_traceback_is_shown_once_whatever_follows(threaded):
 
 
 def test_rows_that_pile_up_travel_together_and_in_order():
-    free, batches, sender = threading.Event(), [], courier.Courier("test")
+    free, batches, sender = threading.Event(), [], background.BackgroundSender("test")
     sender.send(free.wait)
     for row in range(250):
         sender.send_row(batches.append, row)

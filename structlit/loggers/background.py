@@ -11,10 +11,10 @@ from typing import Any
 from structlit.errors import warn
 from structlit.storage import redact
 
-_MOST_BYTES = 256 * 2**20
+_MAX_QUEUED_BYTES = 256 * 2**20
 """Of what waits for the tracker. Beyond that, new entries are dropped."""
 _ROW_BYTES = 2048
-_ROWS_AT_ONCE = 100
+_MAX_BATCH_ROWS = 100
 _WARN_EVERY = 600.0
 _CLOSING_WAIT = {"success": 60.0, "interrupted": 10.0, "failed": 2.0}
 
@@ -27,7 +27,7 @@ class _Job:
     entries: int = 1
 
 
-class Courier:
+class BackgroundSender:
     """Runs jobs in order. What goes wrong becomes a warning, raised on the thread that sends the next job."""
 
     def __init__(self, name: str, threaded: bool = True) -> None:
@@ -38,23 +38,23 @@ class Courier:
         self._thread: threading.Thread | None = None
         self._closed = False
         self._bytes = self._lost = 0
-        self._trouble: str | None = None
+        self._problem: str | None = None
         self._quiet_until = 0.0
         self._first_failure: str | None = None
         """Its traceback, or "" once a warning has shown that."""
 
     def send(self, function: Callable[..., Any], *args: Any, size: int = _ROW_BYTES) -> None:
         self.post(function, *args, size=size)
-        self._speak()
+        self._warn_if_due()
 
     def post(self, function: Callable[..., Any], *args: Any, size: int = 0) -> None:
         """As `send`, from any thread: it raises no warning."""
         job = _Job(function, args, size)
         if not self._threaded:
-            self._do(job)
+            self._run_job(job)
             return
         with self._changed:
-            if self._closed or not self._admit(size):
+            if self._closed or not self._reserve(size):
                 return
             self._jobs.append(job)
             self._changed.notify_all()
@@ -66,17 +66,17 @@ class Courier:
         """Call `function` with a list of rows: those that pile up behind a slow tracker travel together."""
         with self._changed:
             last = self._jobs[-1] if len(self._jobs) > 1 else None
-            if last is None or last.function != function or last.entries >= _ROWS_AT_ONCE:
+            if last is None or last.function != function or last.entries >= _MAX_BATCH_ROWS:
                 self.post(function, [row], size=_ROW_BYTES)
-            elif self._admit(_ROW_BYTES):
+            elif self._reserve(_ROW_BYTES):
                 last.args[0].append(row)
                 last.size, last.entries = last.size + _ROW_BYTES, last.entries + 1
-        self._speak()
+        self._warn_if_due()
 
-    def _admit(self, size: int) -> bool:
-        if size and self._bytes and self._bytes + size > _MOST_BYTES:
+    def _reserve(self, size: int) -> bool:
+        if size and self._bytes and self._bytes + size > _MAX_QUEUED_BYTES:
             self._lost += 1
-            self._trouble = "is too slow to keep up, so new entries are being dropped"
+            self._problem = "is too slow to keep up, so new entries are being dropped"
             return False
         self._bytes += size
         return True
@@ -88,25 +88,25 @@ class Courier:
                 if not self._jobs:
                     return
                 job = self._jobs[0]
-            self._do(job)
+            self._run_job(job)
             with self._changed:
                 if self._jobs:
                     self._bytes -= self._jobs.popleft().size
                 self._changed.notify_all()
 
-    def _do(self, job: _Job) -> None:
+    def _run_job(self, job: _Job) -> None:
         try:
             job.function(*job.args)
         except Exception as error:
             self._lost += job.entries if job.size else 0
             if self._first_failure is None:
                 self._first_failure = redact("".join(traceback.format_exception(error))).rstrip()
-            self._trouble = redact(f"failed with {type(error).__name__}: {error}").rstrip(". ")
+            self._problem = redact(f"failed with {type(error).__name__}: {error}").rstrip(". ")
 
-    def _speak(self) -> None:
-        if self._trouble is not None and time.monotonic() >= self._quiet_until:
-            trouble, self._trouble, self._quiet_until = self._trouble, None, time.monotonic() + _WARN_EVERY
-            self._warn(f"{trouble}. The run goes on.")
+    def _warn_if_due(self) -> None:
+        if self._problem is not None and time.monotonic() >= self._quiet_until:
+            problem, self._problem, self._quiet_until = self._problem, None, time.monotonic() + _WARN_EVERY
+            self._warn(f"{problem}. The run goes on.")
 
     def _warn(self, text: str) -> None:
         if first := self._first_failure:
@@ -122,12 +122,12 @@ class Courier:
         """Wait for the rest, less long if the process may be about to be killed, and say what was lost."""
         seconds = _CLOSING_WAIT[status]
         if not self.wait(seconds):
-            self._trouble = f"was still busy {seconds:g} s after the end of the call"
+            self._problem = f"was still busy {seconds:g} s after the end of the call"
         with self._changed:
             lost = self._lost + sum(job.entries for job in self._jobs if job.size)
             self._jobs.clear()
             self._closed = True
             self._changed.notify_all()
-        if lost or self._trouble:
+        if lost or self._problem:
             missing = f" {lost} of its entries may be missing." if lost else ""
-            self._warn(f"{self._trouble or 'failed earlier'}.{missing}")
+            self._warn(f"{self._problem or 'failed earlier'}.{missing}")
