@@ -4,7 +4,8 @@ import math
 import signal
 import time
 from dataclasses import replace
-from typing import Any
+
+import torch.distributed as dist
 
 from structlit.launch import faults
 from structlit.launch.faults import GRACE, Fault
@@ -13,24 +14,30 @@ from structlit.launch.launchers import Launch
 from structlit.launch.output import OutputForwarder
 from structlit.launch.signals import STOP_SIGNALS, StopSignals
 from structlit.launch.store import REJOIN_TIMEOUT, STARTUP_TIMEOUT, format_ranges, store_barrier, wait_limit
+from structlit.launch.worker import CallSpec
 from structlit.launch.worker_group import WorkerGroup
 
 
 class Attempt:
     def __init__(
-        self, store: Any, ranks: list[Launch], output: OutputForwarder, signals: StopSignals, timeout: float | None
+        self,
+        store: dist.Store,
+        ranks: list[Launch],
+        output: OutputForwarder,
+        signals: StopSignals,
+        timeout: float | None,
     ):
         self._store, self._ranks, self._output, self._signals, self._timeout = store, ranks, output, signals, timeout
         self._size, self._node, self._nodes = ranks[0].size, ranks[0].node_rank or 0, ranks[0].nodes or 1
         self._workers = WorkerGroup(output)
         self._forwarded = False
 
-    def run(self, spec: dict[str, Any]) -> Fault | None:
+    def run(self, spec: CallSpec, prefix: str) -> Fault | None:
         """Returns the fault that ended it, on which all nodes agree, or None if it has succeeded."""
         try:
             with self._workers.forwarding_suspend():
                 for launch in self._ranks:
-                    self._workers.start(launch, spec)
+                    self._workers.start(launch, spec, prefix)
                 fault = self._watch()
                 self._await_exit(fault)
         except BaseException as error:

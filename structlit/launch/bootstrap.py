@@ -6,10 +6,13 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from structlit.launch.worker import WorkerSpec
 
 
-def main(spec: dict[str, Any]) -> None:
+def main(spec: "WorkerSpec") -> None:
     threading.Thread(target=_die_with_supervisor, args=(spec["lifeline"],), daemon=True).start()
     # Ctrl-C during the imports is to end the worker without a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

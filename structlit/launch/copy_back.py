@@ -5,9 +5,9 @@ import hashlib
 import io
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -21,15 +21,15 @@ from structlit.launch.pickling import ByValuePickler
 from structlit.metrics.objects import is_metric
 
 _MISSING = object()
-_known: list[Any] = []
+_known: list[object] = []
 
 
 @dataclass
 class _Changes:
-    owner: Any
+    owner: object
     new_class: type | None = None
-    assigned: dict[str, Any] = field(default_factory=dict)
-    mutated: dict[str, Any] = field(default_factory=dict)
+    assigned: dict[str, object] = field(default_factory=dict)
+    mutated: dict[str, object] = field(default_factory=dict)
     """Still the same object in the worker, so the caller's is filled in place: it may have other references to it."""
     deleted: list[str] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ class _Changes:
 class ChangeTracker:
     """A worker's record of the caller's objects as they arrived, so that only changes travel back."""
 
-    def __init__(self, shared: list[Any], changed: list[Any], replies: bool) -> None:
+    def __init__(self, shared: list[object], changed: Sequence[object], replies: bool) -> None:
         self._shared = shared
         modules = [item for item in shared if isinstance(item, nn.Module)]
         self._owners = list({id(owner): owner for owner in [*changed, *modules]}.values()) if replies else []
@@ -59,7 +59,7 @@ class ChangeTracker:
         for number in self._places:
             shared[number] = _MISSING
 
-    def write_reply(self, value: Any, file: IO[bytes]) -> None:
+    def write_reply(self, value: object, file: IO[bytes]) -> None:
         shared = list(self._shared)
         for number, (module, name) in self._places.items():
             if (parameter := module._parameters.get(name)) is not None:
@@ -85,11 +85,11 @@ class ChangeTracker:
         return base64.b64encode(file.getvalue()).decode()
 
 
-def _is_weight(item: Any) -> bool:
+def _is_weight(item: object) -> TypeGuard[nn.Parameter]:
     return isinstance(item, nn.Parameter) and not is_lazy(item) and not item.is_meta
 
 
-def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(owner: object) -> Iterator[tuple[str, object]]:
     for name, item in vars(owner).items():
         is_hook = name.startswith("_") and ("_hook" in name or name == "_compiled_call_impl")
         # The caller's metric objects stay where they are, as its weights do.
@@ -97,7 +97,9 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
-def _find_changes(owner: Any, old_class: type, before: dict[str, tuple[Any, bytes | None]], pickler: type) -> _Changes:
+def _find_changes(
+    owner: object, old_class: type, before: dict[str, tuple[object, bytes | None]], pickler: type
+) -> _Changes:
     # A parametrization is a property of a class that torch makes for the one layer.
     reclassed = type(owner) is not old_class and isinstance(owner, nn.Module) and is_parametrized(owner)
     changes = _Changes(owner, type(owner) if reclassed else None, deleted=[n for n in before if n not in vars(owner)])
@@ -112,14 +114,14 @@ def _find_changes(owner: Any, old_class: type, before: dict[str, tuple[Any, byte
     return changes
 
 
-def _digest(value: Any, pickler: type) -> bytes | None:
+def _digest(value: object, pickler: type) -> bytes | None:
     """Equal for equal contents; None if the value does not pickle."""
     if type(value) in (bool, int, float, str, type(None)) or (type(value) in (dict, set) and not value):
         return repr(value).encode()
     total = hashlib.sha1(usedforsecurity=False)
 
     class HashingPickler(pickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             reduced = super().reducer_override(value)
             if reduced is not NotImplemented or not isinstance(value, torch.Tensor):
                 return reduced
@@ -137,7 +139,7 @@ def _digest(value: Any, pickler: type) -> bytes | None:
     return total.digest()
 
 
-def _reference_pickler(shared: list[Any]) -> type:
+def _reference_pickler(shared: list[object]) -> type:
     """A pickler that sends the caller's objects back as references.
 
     By value, a class would come back as a copy that overwrites the methods of the caller's.
@@ -145,7 +147,7 @@ def _reference_pickler(shared: list[Any]) -> type:
     numbers = {id(item): number for number, item in enumerate(shared)}
 
     class ReferencePickler(ByValuePickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             if id(value) in numbers:
                 return _known_object, (numbers[id(value)],)
             if isinstance(value, BaseException) and type(value).__reduce__ is BaseException.__reduce__:
@@ -156,15 +158,15 @@ def _reference_pickler(shared: list[Any]) -> type:
     return ReferencePickler
 
 
-def _known_object(number: int) -> Any:
+def _known_object(number: int) -> object:
     return _known[number]
 
 
-def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+def _exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
     return kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
 
 
-def _load(file: IO[bytes], shared: list[Any]) -> Any:
+def _load(file: IO[bytes], shared: list[object]) -> Any:
     global _known
     _known = shared
     try:
@@ -173,11 +175,11 @@ def _load(file: IO[bytes], shared: list[Any]) -> Any:
         _known = []
 
 
-def load_error(text: str, shared: list[Any]) -> Any:
+def load_error(text: str, shared: list[object]) -> BaseException:
     return _load(io.BytesIO(base64.b64decode(text)), shared)
 
 
-def apply_reply(file: IO[bytes], shared: list[Any]) -> Any:
+def apply_reply(file: IO[bytes], shared: list[object]) -> Any:
     """Read a reply, and put the weights and attributes in it into the caller's objects."""
     file.seek(0)
     value, changes, weights = _load(file, shared)
@@ -200,7 +202,7 @@ def apply_reply(file: IO[bytes], shared: list[Any]) -> Any:
     return value
 
 
-def _set_weight(parameter: Any, data: torch.Tensor) -> None:
+def _set_weight(parameter: nn.Parameter, data: torch.Tensor) -> None:
     if is_lazy(parameter):
         parameter.materialize(data.shape, dtype=data.dtype)
     if parameter.is_meta:
@@ -211,15 +213,16 @@ def _set_weight(parameter: Any, data: torch.Tensor) -> None:
         parameter.data = data.to(parameter.device)
 
 
-def _on_device_of(current: Any, item: Any) -> Any:
+def _on_device_of(current: object, item: object) -> object:
     """A tensor goes to the device of the one that it replaces."""
-    tensors = type(current) is type(item) is torch.Tensor
-    return item.to(current.device) if tensors and not current.is_meta else item
+    if type(current) is torch.Tensor and type(item) is torch.Tensor and not current.is_meta:
+        return item.to(current.device)
+    return item
 
 
 def _copy_in_place(current: Any, item: Any) -> bool:
     """Give `current` the contents of `item`, if that can be done in place."""
-    kind: Any = type(item)
+    kind = type(item)
     if type(current) is not kind:
         return False
     if kind in (torch.Tensor, np.ndarray):
@@ -238,7 +241,7 @@ def _copy_in_place(current: Any, item: Any) -> bool:
     return True
 
 
-def _is_only_attributes(kind: Any) -> bool:
+def _is_only_attributes(kind: type) -> bool:
     names = ("__slots__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
     return kind.__new__ is object.__new__ and not any(
         vars(base).get(name) for base in kind.__mro__[:-1] for name in names

@@ -3,13 +3,12 @@
 import atexit
 import itertools
 import os
-from typing import Any
 
 import torch.distributed as dist
 
 from structlit.errors import warn
 from structlit.launch import backends, process_group
-from structlit.launch.job import Job
+from structlit.launch.job import Job, Result
 from structlit.launch.launchers import Launch, master_address
 from structlit.launch.store import (
     REJOIN_TIMEOUT,
@@ -25,7 +24,7 @@ _calls = itertools.count()
 _group_is_ours = False
 
 
-def run_as_rank(job: Job, launch: Launch) -> Any:
+def run_as_rank(job: Job[Result], launch: Launch) -> Result:
     settings = job.settings
     if settings.max_restarts and launch.rank == 0:
         warn(
@@ -62,7 +61,7 @@ def run_as_rank(job: Job, launch: Launch) -> Any:
     return result
 
 
-def _open_store(launch: Launch, seconds: float) -> Any:
+def _open_store(launch: Launch, seconds: float) -> dist.Store:
     global _group_is_ours
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store()

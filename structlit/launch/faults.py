@@ -5,7 +5,7 @@ import re
 import signal
 import traceback
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Literal
 
 import torch.distributed as dist
 
@@ -21,8 +21,8 @@ _LONGEST = 2**20
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str
-    """"error", "death", "hang", or "echo": a broken connection, which is only the effect of some other fault."""
+    kind: Literal["error", "death", "hang", "echo"]
+    """An "echo" is a broken connection, which is only the effect of some other fault."""
     summary: str
     rank: int = -1
     trace: str = ""
@@ -85,11 +85,11 @@ def _would_recur(error: BaseException) -> bool:
     )
 
 
-def publish(store: Any, fault: Fault) -> None:
+def publish(store: dist.Store, fault: Fault) -> None:
     """The first fault stands. A rank posts before it cleans up, and so before anyone can notice that it is gone."""
     store.compare_set("echo" if fault.kind == "echo" else "cause", "", fault.to_json())
     store.add("alarm", 1)
 
 
-def published(store: Any) -> Fault | None:
+def published(store: dist.Store) -> Fault | None:
     return next((Fault.from_json(store.get(key)) for key in ("cause", "echo") if store.check([key])), None)

@@ -4,12 +4,19 @@ import multiprocessing
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 import torch
 
 from structlit.devices import rng
 from structlit.devices.switches import Switches, backend_switches
+from structlit.utils.types import StateDict
+
+
+class GlobalState(TypedDict):
+    switches: dict[str, object]
+    seed: int
+    rng: StateDict
 
 
 def _switches() -> Switches:
@@ -28,7 +35,7 @@ def _switches() -> Switches:
     }
 
 
-def _read() -> dict[str, Any]:
+def _read() -> dict[str, object]:
     values = {}
     for name, (get, _) in _switches().items():
         # Older versions lack some, and torch refuses to read an old switch once a new one contradicts it.
@@ -37,15 +44,15 @@ def _read() -> dict[str, Any]:
     return values
 
 
-def capture() -> dict[str, Any]:
+def capture() -> GlobalState:
     return {"switches": _read(), "seed": torch.initial_seed(), "rng": rng.get_state()}
 
 
-def apply(settings: dict[str, Any]) -> None:
+def apply(state: GlobalState) -> None:
     switches = _switches()
-    for name, value in settings["switches"].items():
+    for name, value in state["switches"].items():
         if _read().get(name) != value:
             switches[name][1](value)
     # For the device's generator, whose state the caller cannot read without starting its driver.
-    torch.manual_seed(settings["seed"])
-    rng.set_state(settings["rng"])
+    torch.manual_seed(state["seed"])
+    rng.set_state(state["rng"])

@@ -8,17 +8,24 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TextIO
 
 
 def send_warnings(descriptor: int) -> None:
     """In a worker: hand each warning to the supervisor."""
     pid, show, pipe = os.getpid(), warnings.showwarning, open(descriptor, "wb")  # noqa: SIM115
 
-    def send(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **more: Any) -> None:
+    def send(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
         if os.getpid() != pid:
             # Several loader workers would write into each other's lines.
-            show(message, category, filename, lineno, *rest, **more)
+            show(message, category, filename, lineno, file, line)
             return
         modules = list(sys.modules.items())
         module = next((name for name, m in modules if getattr(m, "__dict__", {}).get("__file__") == filename), None)

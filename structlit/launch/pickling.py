@@ -3,10 +3,11 @@
 import io
 import mmap
 import multiprocessing.context
+import os
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -22,8 +23,9 @@ from torch.utils.data import DataLoader, Dataset
 from structlit.errors import ConfigurationError
 
 _KEEP_IDENTITY = (type, types.FunctionType, nn.Module, nn.Parameter, Dataset, DataLoader)
+_Definition = type | types.FunctionType | types.ModuleType
 _numbers: dict[int, int] = {}
-_definitions: dict[int, Any] = {}
+_definitions: dict[int, _Definition] = {}
 
 
 class ByValuePickler(cloudpickle.Pickler):
@@ -31,19 +33,19 @@ class ByValuePickler(cloudpickle.Pickler):
 
     def __init__(self, file: IO[bytes], protocol: int | None = None) -> None:
         super().__init__(file, protocol)
-        self.by_value: list[Any] = []
+        self.by_value: list[_Definition] = []
         self._registered: list[types.ModuleType] = []
         self._checked = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
 
-    def dump(self, value: Any) -> None:
+    def dump(self, value: object) -> None:
         try:
             super().dump(value)
         finally:
             while self._registered:
                 cloudpickle.unregister_pickle_by_value(self._registered.pop())
 
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, type | types.FunctionType | types.ModuleType):
+    def reducer_override(self, value: object) -> object:
+        if not isinstance(value, _Definition):
             return NotImplemented
         name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType and name in sys.modules:
@@ -84,7 +86,7 @@ def _standard_library() -> str:
     return str(Path(pickle.__file__).parent)
 
 
-def _register_definitions(definitions: dict[int, Any]) -> None:
+def _register_definitions(definitions: dict[int, _Definition]) -> None:
     """Let these pass between this process and its loader workers, which pickle a class or function by its name."""
     for number, definition in definitions.items():
         _definitions[number], _numbers[id(definition)] = definition, number
@@ -93,7 +95,7 @@ def _register_definitions(definitions: dict[int, Any]) -> None:
     ForkingPickler.reducer_override = _reduce_for_subprocess  # type: ignore[method-assign]
 
 
-def _reduce_for_subprocess(pickler: pickle.Pickler, value: Any) -> Any:
+def _reduce_for_subprocess(pickler: pickle.Pickler, value: object) -> Any:
     if (number := _numbers.get(id(value))) is None:
         return NotImplemented
     if multiprocessing.context.get_spawning_popen() is None:
@@ -106,17 +108,17 @@ def _reduce_for_subprocess(pickler: pickle.Pickler, value: Any) -> Any:
     return _unpack, (file.getvalue(), number)
 
 
-def _look_up(number: int) -> Any:
+def _look_up(number: int) -> _Definition:
     return _definitions[number]
 
 
-def _unpack(definitions: bytes, number: int) -> Any:
+def _unpack(definitions: bytes, number: int) -> _Definition:
     if number not in _definitions:
         _register_definitions(pickle.loads(definitions))
     return _definitions[number]
 
 
-def dump(value: Any, file: IO[bytes], pickler: type) -> None:
+def dump(value: object, file: IO[bytes], pickler: type) -> None:
     # Through torch.save, which writes a storage once however many views of it there are.
     library = types.SimpleNamespace(Pickler=pickler, __name__="cloudpickle")
     torch.save(value, file, pickle_module=library, pickle_protocol=pickle.HIGHEST_PROTOCOL)
@@ -128,16 +130,16 @@ def load(file: Any) -> Any:
     return torch.load(file, map_location="cpu", weights_only=False)
 
 
-def send_job(job: Any, parts: Mapping[str, Any], own: list[Any], file: IO[bytes]) -> list[Any]:
+def send_job(job: object, parts: Mapping[str, object], own: Sequence[object], file: IO[bytes]) -> list[object]:
     """Write the job. Returns the objects that a reply may refer to, which include those in `own`.
 
     `parts` names the things in the job, for the message when one cannot be sent.
     """
-    shared, by_value = list(own), list[Any]()
+    shared, by_value = list(own), list[_Definition]()
     listed = set(map(id, own))
 
     class RecordingPickler(ByValuePickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             self.by_value = by_value
             if isinstance(value, _KEEP_IDENTITY) and id(value) not in listed:
                 listed.add(id(value))
@@ -158,7 +160,7 @@ def send_job(job: Any, parts: Mapping[str, Any], own: list[Any], file: IO[bytes]
     return shared
 
 
-def receive_job(descriptor: int) -> tuple[Any, list[Any]]:
+def receive_job(descriptor: int) -> tuple[Any, list[object]]:
     # Mapped, because all workers share the descriptor's position.
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as view:
         job, shared, by_value = load(view)
@@ -166,20 +168,20 @@ def receive_job(descriptor: int) -> tuple[Any, list[Any]]:
     return job, shared
 
 
-def _is_picklable(value: Any) -> bool:
+def _is_picklable(value: object) -> bool:
     class TensorSkippingPickler(ByValuePickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             return (tuple, ()) if isinstance(value, torch.Tensor) else super().reducer_override(value)
 
-    nowhere: Any = types.SimpleNamespace(write=lambda data: None)
     try:
-        TensorSkippingPickler(nowhere).dump(value)
+        with open(os.devnull, "wb") as nowhere:
+            TensorSkippingPickler(nowhere).dump(value)
     except Exception:
         return False
     return True
 
 
-def _find_unpicklable(value: Any, path: str, seen: set[int]) -> tuple[str, Any] | None:
+def _find_unpicklable(value: object, path: str, seen: set[int]) -> tuple[str, object] | None:
     """The innermost part of `value` that does not pickle, and its path."""
     if id(value) in seen or _is_picklable(value):
         return None
@@ -189,7 +191,7 @@ def _find_unpicklable(value: Any, path: str, seen: set[int]) -> tuple[str, Any] 
     )
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, Mapping):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):

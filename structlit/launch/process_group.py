@@ -3,7 +3,6 @@
 import os
 import socket
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,9 +24,9 @@ _LONGEST_RING = 16
 class _Groups:
     """What lasts for later calls."""
 
-    default: Any
-    host: Any
-    host_axes: list[Any]
+    default: dist.ProcessGroup
+    host: dist.ProcessGroup
+    host_axes: list["dist.ProcessGroupGloo"]
     launch: Launch
     device: torch.device | None
     """What the default group was made for, unless the user has made it."""
@@ -36,7 +35,7 @@ class _Groups:
 _groups: _Groups | None = None
 
 
-def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog, seconds: float) -> World:
+def join(launch: Launch, settings: Settings, store: dist.Store, watchdog: RankWatchdog, seconds: float) -> World:
     """Wait up to `seconds` for all ranks, and return this call's view of the job. `store` is the call's own."""
     global _groups
     if _groups is not None and _groups.default is not dist.group.WORLD:
@@ -70,10 +69,10 @@ def join(launch: Launch, settings: Settings, store: Any, watchdog: RankWatchdog,
     )
 
 
-def _rendezvous(launch: Launch, store: Any, seconds: float) -> Launch:
+def _rendezvous(launch: Launch, store: dist.Store, seconds: float) -> Launch:
     """Wait for all ranks, and fill in this one's place on its node, which decides its device."""
     node = f"ranks of node/{socket.gethostname() if launch.node_rank is None else launch.node_rank}"
-    store.append(node, f"{launch.rank} ")
+    store.append(node, f"{launch.rank} ")  # type: ignore[attr-defined]  # Torch's stubs leave it out.
     if missing := store_barrier(store, "arrived", launch.rank, launch.size, seconds):
         raise HangError(
             f"Rank {launch.rank} has waited {seconds:g} s for {format_ranges('rank', missing)} to begin this call. "
@@ -84,7 +83,7 @@ def _rendezvous(launch: Launch, store: Any, seconds: float) -> Launch:
     return replace(launch, local_rank=local_rank, local_size=launch.local_size or len(ranks))
 
 
-def _create_groups(launch: Launch, device: torch.device, store: Any) -> _Groups:
+def _create_groups(launch: Launch, device: torch.device, store: dist.Store) -> _Groups:
     if ours := not dist.is_initialized():
         backend = device_for(device).backend
         dist.init_process_group(
@@ -96,7 +95,8 @@ def _create_groups(launch: Launch, device: torch.device, store: Any) -> _Groups:
             # Without it, a barrier guesses its device from the rank.
             device_id=None if backend == "gloo" else device,
         )
-    default: Any = dist.group.WORLD
+    default = dist.group.WORLD
+    assert default is not None
     # A new group inherits the bound device, and must name a backend for it.
     bound = default.bound_device_id
     host = dist.new_group(backend="gloo" if bound is None else f"cpu:gloo,{bound.type}:gloo", timeout=NO_TIMEOUT)
@@ -113,7 +113,7 @@ def grid(size: int) -> list[int]:
     return [size] if side is None else [side, *grid(size // side)]
 
 
-def _create_axis_groups(launch: Launch, store: Any) -> list[Any]:
+def _create_axis_groups(launch: Launch, store: dist.Store) -> list["dist.ProcessGroupGloo"]:
     sides, axes, stride = grid(launch.size), [], 1
     for side in sides if len(sides) > 1 else ():
         position = launch.rank // stride % side
@@ -124,7 +124,7 @@ def _create_axis_groups(launch: Launch, store: Any) -> list[Any]:
     return axes
 
 
-def _complete_placement(launch: Launch, host_group: Any) -> Launch:
+def _complete_placement(launch: Launch, host_group: dist.ProcessGroup) -> Launch:
     """Fill in what the launcher has not said of the nodes, and take this rank's share of its machine's threads."""
     machine, cpus = socket.gethostname(), placement.own_cpus()
     world = World(torch.device("cpu"), launch.rank, launch.size, host_group=host_group)

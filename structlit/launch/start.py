@@ -1,17 +1,15 @@
 """Deciding where a call runs: here, in the job that a launcher has started, or in workers of our own."""
 
-from typing import Any
-
 from structlit.devices import device_for
 from structlit.distributed import World
 from structlit.launch.external import run_as_rank
-from structlit.launch.job import Job
+from structlit.launch.job import Job, Result
 from structlit.launch.launchers import Launch
 from structlit.launch.placement import device_of, job_size, launched_as
 from structlit.launch.watchdog import Watchdog, inner_call
 
 
-def launch(job: Job) -> Any:
+def launch(job: Job[Result]) -> Result:
     settings = job.settings
     if launched := launched_as(settings):
         return run_as_rank(job, launched)

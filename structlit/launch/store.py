@@ -4,7 +4,6 @@ import math
 import socket
 from datetime import timedelta
 from functools import cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +29,7 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or host.startswith("127.")
 
 
-def serve(host: str, port: int) -> Any:
+def serve(host: str, port: int) -> dist.TCPStore:
     """Port 0 is any free one."""
     try:
         # Left to itself, the store listens on every interface.
@@ -39,13 +38,22 @@ def serve(host: str, port: int) -> Any:
         descriptor = listener.detach() if listener else None
         # In older versions only the store without libuv takes a socket that is already listening.
         libuv = listener is None or Version(torch.__version__).release >= (2, 11)
-        options: dict[str, Any] = {"master_listen_fd": descriptor, "use_libuv": libuv}
-        return dist.TCPStore(host, port, None, True, NO_TIMEOUT, wait_for_workers=False, multi_tenant=True, **options)
+        return dist.TCPStore(
+            host,
+            port,
+            None,
+            True,
+            NO_TIMEOUT,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=descriptor,
+            use_libuv=libuv,
+        )
     except (OSError, dist.DistError) as error:
         raise ConfigurationError(f"Cannot listen at {host}:{port}: {error}. Set MASTER_PORT to a free port.") from None
 
 
-def connect(host: str, port: int, seconds: float = STARTUP_TIMEOUT) -> Any:
+def connect(host: str, port: int, seconds: float = STARTUP_TIMEOUT) -> dist.TCPStore:
     try:
         store = dist.TCPStore(host, port, None, False, timedelta(seconds=min(seconds, NO_TIMEOUT.total_seconds())))
     except dist.DistError as error:
@@ -58,19 +66,19 @@ def connect(host: str, port: int, seconds: float = STARTUP_TIMEOUT) -> Any:
 
 
 @cache
-def persistent_store(host: str, port: int, serving: bool, seconds: float) -> Any:
+def persistent_store(host: str, port: int, serving: bool, seconds: float) -> dist.TCPStore:
     """A store at a fixed address. It stays open, or a peer's next call could reach one that is about to close."""
     return serve(host, port) if serving else connect(host, port, seconds)
 
 
-def new_connection(store: Any) -> Any:
+def new_connection(store: dist.Store) -> dist.Store:
     """Another connection to the store underneath, because a blocking call holds up all users of the first."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return connect(store.host, store.port) if isinstance(store, dist.TCPStore) else store
 
 
-def store_barrier(store: Any, what: str, own: int, count: int, seconds: float) -> list[int]:
+def store_barrier(store: dist.Store, what: str, own: int, count: int, seconds: float) -> list[int]:
     """Wait until all `count` processes have come to this point. Returns those that have not."""
     store.set(f"{what}/{own}", "")
     store.add(what, 1)

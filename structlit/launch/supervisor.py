@@ -6,7 +6,7 @@ import re
 import sys
 import tempfile
 from contextlib import closing, suppress
-from typing import IO, Any
+from typing import IO
 
 import torch.distributed as dist
 
@@ -14,7 +14,7 @@ from structlit.distributed import await_count
 from structlit.errors import ConfigurationError, HangError, RankError
 from structlit.launch import copy_back, global_state, pickling
 from structlit.launch.faults import GRACE, Fault
-from structlit.launch.job import Job
+from structlit.launch.job import Job, Result
 from structlit.launch.launchers import Launch, master_address
 from structlit.launch.output import OutputForwarder
 from structlit.launch.placement import local_processes, own_node_rank, own_nodes
@@ -28,6 +28,7 @@ from structlit.launch.store import (
     store_barrier,
     wait_limit,
 )
+from structlit.launch.worker import CallSpec
 from structlit.settings import Settings
 
 _calls = itertools.count()
@@ -37,7 +38,7 @@ class RemoteTraceback(Exception):
     """The traceback of an exception as it was raised in a worker."""
 
 
-def supervise(job: Job) -> Any:
+def supervise(job: Job[Result]) -> Result:
     """Returns what the job returns on this node's first rank, or raises what the first rank to fail raised."""
     settings, signals = job.settings, StopSignals()
     _check(settings)
@@ -48,7 +49,9 @@ def supervise(job: Job) -> Any:
     with tempfile.TemporaryFile() as sent, tempfile.TemporaryFile(buffering=0) as reply:
         shared = pickling.send_job((job, global_state.capture()), job.parts(), job.shared(), sent)
         root, call = _rendezvous(settings, ranks[0])
-        spec = {"host": root.host, "port": root.port, "call": call, "job": sent.fileno(), "reply": reply.fileno()}
+        spec = CallSpec(
+            host=root.host, port=root.port, timeout=settings.timeout, call=call, job=sent.fileno(), reply=reply.fileno()
+        )
         try:
             with signals.handled():
                 fault = _run_attempts(settings, ranks, root, spec, reply, signals)
@@ -60,7 +63,7 @@ def supervise(job: Job) -> Any:
                 raise SystemExit(128 + fault.signal)
             raised, cause = _exception(fault, shared)
             raise raised from cause
-        result = copy_back.apply_reply(reply, shared)
+        result: Result = copy_back.apply_reply(reply, shared)
     if signals.received and not getattr(result, "signal", 0):
         # It came too late for the ranks' last vote.
         raise SystemExit(128 + signals.received)
@@ -77,7 +80,7 @@ def _check(settings: Settings) -> None:
         )
 
 
-def _rendezvous(settings: Settings, first: Launch) -> tuple[Any, str]:
+def _rendezvous(settings: Settings, first: Launch) -> tuple[dist.TCPStore, str]:
     """The job's store, once the launchers of all nodes have come to it, and the prefix of this call's keys."""
     nodes, node = first.nodes or 1, first.node_rank or 0
     if nodes == 1:
@@ -102,7 +105,7 @@ def _rendezvous(settings: Settings, first: Launch) -> tuple[Any, str]:
     return root, call
 
 
-def _leave_store(root: Any, call: str, first: Launch, seconds: float) -> None:
+def _leave_store(root: dist.Store, call: str, first: Launch, seconds: float) -> None:
     """Node 0 serves the store, so it stays until the others have read how the call has ended."""
     with suppress(dist.DistError):
         root.add(f"{call}/parted", 1)
@@ -111,7 +114,7 @@ def _leave_store(root: Any, call: str, first: Launch, seconds: float) -> None:
 
 
 def _run_attempts(
-    settings: Settings, ranks: list[Launch], root: Any, spec: dict[str, Any], reply: IO[bytes], signals: StopSignals
+    settings: Settings, ranks: list[Launch], root: dist.Store, spec: CallSpec, reply: IO[bytes], signals: StopSignals
 ) -> Fault | None:
     from structlit.launch.attempt import Attempt  # It needs fcntl, which Windows lacks.
 
@@ -122,7 +125,7 @@ def _run_attempts(
             reply.truncate()
             prefix = f"{spec['call']}/attempt {restart}"
             attempt = Attempt(dist.PrefixStore(prefix, root), ranks, output, signals, settings.timeout)
-            fault = attempt.run(spec | {"attempt": prefix, "timeout": settings.timeout})
+            fault = attempt.run(spec, prefix)
             if fault is None or fault.final or restart > settings.max_restarts:
                 break
             if fault.signature in seen:
@@ -133,7 +136,7 @@ def _run_attempts(
     return fault
 
 
-def _exception(fault: Fault, shared: list[Any]) -> tuple[BaseException, Exception | None]:
+def _exception(fault: Fault, shared: list[object]) -> tuple[BaseException, Exception | None]:
     """The rank's own exception if it can be rebuilt here, and its traceback as the cause."""
     if fault.kind == "error" and fault.pickled:
         # Its class may exist in the worker only. The text below then says all that it would have.

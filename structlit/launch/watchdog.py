@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
-from typing import Any
+from types import FrameType
 
 import torch.distributed as dist
 
@@ -104,7 +104,7 @@ class Watchdog:
                 ctypes.c_ulong(self._thread.ident), ctypes.py_object(type(error))
             )
 
-    def _on_wake(self, number: int, frame: Any) -> None:
+    def _on_wake(self, number: int, frame: FrameType | None) -> None:
         error, self._pending = self._pending, None
         if error is not None and not self._finished.is_set() and self._may_raise():
             self._raised = error
@@ -124,7 +124,12 @@ class RankWatchdog(Watchdog):
     """Watches one rank of a job. The job hangs when a counter, to which every rank at work adds, stands still."""
 
     def __init__(
-        self, timeout: float | None, rank: int, size: int, store: Any, dump_error: Callable[[BaseException], str] | None
+        self,
+        timeout: float | None,
+        rank: int,
+        size: int,
+        store: dist.Store,
+        dump_error: Callable[[BaseException], str] | None,
     ) -> None:
         """`dump_error` pickles an exception for the supervisor, if there is one."""
         super().__init__(timeout, rank)

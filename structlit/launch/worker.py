@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import sys
-from typing import Any
+from typing import Any, TypedDict
 
 import torch.distributed as dist
 
@@ -16,24 +16,41 @@ from structlit.launch.store import STARTUP_TIMEOUT, connect, is_loopback, wait_l
 from structlit.launch.watchdog import RankWatchdog
 
 
-def main(spec: dict[str, Any]) -> None:
+class CallSpec(TypedDict):
+    """What the supervisor tells all workers of a call. It travels as JSON."""
+
+    host: str
+    port: int
+    timeout: float | None
+    call: str  # The prefix of the call's keys in the store.
+    job: int  # A file descriptor, as `reply` is.
+    reply: int
+
+
+class WorkerSpec(CallSpec):
+    attempt: str  # The prefix of this attempt's keys.
+    launch: dict[str, Any]
+    argv: list[str]
+    lifeline: int  # The descriptor of a pipe, as `warnings` is.
+    warnings: int
+
+
+def main(spec: WorkerSpec) -> None:
     gc.freeze()
     launch, timeout = Launch(**spec["launch"]), spec["timeout"]
     output.send_warnings(spec["warnings"])
     if is_loopback(spec["host"]):
         process_group.bind_gloo_to_loopback()
-    root, watchdog_store = (connect(spec["host"], spec["port"]) for _ in range(2))
-    store, watchdog_store = (dist.PrefixStore(spec["attempt"], each) for each in (root, watchdog_store))
+    root, second = (connect(spec["host"], spec["port"]) for _ in range(2))
+    store, watchdog_store = (dist.PrefixStore(spec["attempt"], each) for each in (root, second))
     changes = ChangeTracker([], [], replies=False)
-    watchdog = RankWatchdog(
-        timeout, launch.rank, launch.size, watchdog_store, dump_error=lambda error: changes.dump_error(error)
-    )
+    watchdog = RankWatchdog(timeout, launch.rank, launch.size, watchdog_store, lambda error: changes.dump_error(error))
     with watchdog.running():
         try:
-            (job, settings), shared = pickling.receive_job(spec["job"])
+            (job, state), shared = pickling.receive_job(spec["job"])
             gc.enable()
             changes = ChangeTracker(shared, job.changed(), replies=launch.local_rank == 0)
-            global_state.apply(settings)
+            global_state.apply(state)
             world = process_group.join(launch, job.settings, store, watchdog, wait_limit(timeout, STARTUP_TIMEOUT))
             store.set("begun", "")
             world.notes = dist.PrefixStore(spec["call"], root) if job.settings.max_restarts else None

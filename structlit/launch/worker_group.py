@@ -10,11 +10,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from typing import Any
+from types import FrameType
 
 from structlit.launch.launchers import Launch
 from structlit.launch.output import OutputForwarder
 from structlit.launch.placement import threads_per_rank
+from structlit.launch.worker import CallSpec, WorkerSpec
 
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; import json; from structlit.launch import bootstrap; "
@@ -33,11 +34,13 @@ class WorkerGroup:
     def __bool__(self) -> bool:
         return bool(self._running)
 
-    def start(self, launch: Launch, spec: dict[str, Any]) -> None:
+    def start(self, launch: Launch, call: CallSpec, attempt: str) -> None:
         lifeline, write_end = os.pipe()
         self._lifelines.callback(os.close, write_end)
         warnings, out, err = self._output.warnings(), self._output.stream("stdout"), self._output.stream("stderr")
-        spec = spec | {"launch": asdict(launch), "argv": sys.argv, "lifeline": lifeline, "warnings": warnings}
+        spec = WorkerSpec(
+            **call, attempt=attempt, launch=asdict(launch), argv=sys.argv, lifeline=lifeline, warnings=warnings
+        )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         # The folder in which structlit was found may have left the path, as the working folder does on chdir.
         path = [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
@@ -69,7 +72,7 @@ class WorkerGroup:
     def forwarding_suspend(self) -> Iterator[None]:
         """Make Ctrl-Z, which the terminal sends to the supervisor alone, suspend the workers too."""
 
-        def suspend(number: int, frame: Any) -> None:
+        def suspend(number: int, frame: FrameType | None) -> None:
             self.send_signal(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self.send_signal(signal.SIGCONT)
@@ -108,7 +111,7 @@ def _kill_group(worker: "subprocess.Popen[bytes]") -> None:
         os.killpg(worker.pid, signal.SIGKILL)
 
 
-def _environment(launch: Launch, spec: dict[str, Any], forwarded: bool) -> dict[str, str]:
+def _environment(launch: Launch, spec: CallSpec, forwarded: bool) -> dict[str, str]:
     """What torchrun would set, for the libraries that read it."""
     place = {
         "RANK": launch.rank,

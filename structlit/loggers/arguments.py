@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from structlit.errors import ConfigurationError, nearest
 
@@ -18,7 +17,7 @@ _ALTERNATIVES = {
 
 
 def check_arguments(
-    init: Callable[..., None], others: Iterable[str], passed_on: Iterable[str] = (), **unsupported: Any
+    init: Callable[..., None], others: Iterable[str], passed_on: Iterable[str] = (), **unsupported: object
 ) -> None:
     """Refuse, all at once, the `others` that are not `passed_on` and the `unsupported` that are switched on."""
     who, passed_on = init.__qualname__.partition(".")[0], list(passed_on)

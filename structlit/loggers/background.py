@@ -6,11 +6,12 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from structlit.errors import warn
 from structlit.storage import redact
 
+T = TypeVar("T")
 _MAX_QUEUED_BYTES = 256 * 2**20
 """Of what waits for the tracker. Beyond that, new entries are dropped."""
 _ROW_BYTES = 2048
@@ -21,7 +22,7 @@ _CLOSING_WAIT = {"success": 60.0, "interrupted": 10.0, "failed": 2.0}
 
 @dataclass
 class _Job:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     args: tuple[Any, ...]
     size: int
     entries: int = 1
@@ -43,11 +44,11 @@ class BackgroundSender:
         self._first_failure: str | None = None
         """Its traceback, or "" once a warning has shown that."""
 
-    def send(self, function: Callable[..., Any], *args: Any, size: int = _ROW_BYTES) -> None:
+    def send(self, function: Callable[..., object], *args: object, size: int = _ROW_BYTES) -> None:
         self.post(function, *args, size=size)
         self._warn_if_due()
 
-    def post(self, function: Callable[..., Any], *args: Any, size: int = 0) -> None:
+    def post(self, function: Callable[..., object], *args: object, size: int = 0) -> None:
         """As `send`, from any thread: it raises no warning."""
         job = _Job(function, args, size)
         if not self._threaded:
@@ -62,7 +63,7 @@ class BackgroundSender:
                 self._thread = threading.Thread(target=self._work, name=f"structlit-{self._name}", daemon=True)
                 self._thread.start()
 
-    def send_row(self, function: Callable[[list[Any]], Any], row: Any) -> None:
+    def send_row(self, function: Callable[[list[T]], object], row: T) -> None:
         """Call `function` with a list of rows: those that pile up behind a slow tracker travel together."""
         with self._changed:
             last = self._jobs[-1] if len(self._jobs) > 1 else None

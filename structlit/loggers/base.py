@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from structlit.utils.types import StateDict
+
 
 class Logger:
     """Receives a run's synced metrics, on rank 0 only. Override the methods that you need.
@@ -38,11 +40,11 @@ class Logger:
         """The call is over, with "success", "interrupted" or "failed"."""
         self.save()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What to keep in each checkpoint, such as the id of a tracked run."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Called on a resume, before anything is logged."""
 
     @property
@@ -64,22 +66,22 @@ class DummyExperiment:
             raise AttributeError(name)
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "DummyExperiment":
+    def __call__(self, *args: object, **kwargs: object) -> "DummyExperiment":
         return self
 
-    def __getitem__(self, key: Any) -> "DummyExperiment":
+    def __getitem__(self, key: object) -> "DummyExperiment":
         return self
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         pass
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(())
 
     def __enter__(self) -> "DummyExperiment":
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         pass
 
     def __bool__(self) -> bool:

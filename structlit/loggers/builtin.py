@@ -8,9 +8,10 @@ from typing import Any
 
 from structlit.errors import ConfigurationError, warn
 from structlit.loggers.base import Logger
-from structlit.loggers.images import to_rgb_array
+from structlit.loggers.images import RGBArray, to_rgb_array
 from structlit.loggers.values import as_numbers, plain
 from structlit.storage import Location
+from structlit.utils.types import StateDict
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class BuiltInLogger(Logger):
 
     _context: LoggerContext | None = None
     _deferred: list[Callable[[], None]] | None = None
-    _hparams: Mapping[str, Any] = {}
+    _hparams: Mapping[str, object] = {}
     _last_dir: str | None = None
     _save_dir: str | os.PathLike[str] | None = None
     _name: str | None = None
@@ -112,7 +113,7 @@ class BuiltInLogger(Logger):
     def _attach(self, context: LoggerContext) -> None:
         self._context, self._deferred = context, []
 
-    def _open(self, state: dict[str, Any] | None) -> None:
+    def _open(self, state: StateDict | None) -> None:
         """`state` is from the checkpoint: empty to start afresh, None to add to whatever is there."""
         assert self._context is not None
         self._begin(self._context, state)
@@ -129,7 +130,7 @@ class BuiltInLogger(Logger):
         finally:
             self._last_dir, self._context, self._deferred, self._hparams = self.log_dir, None, None, {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in self._TRANSIENT}
 
     def _folder(self, context: LoggerContext) -> Location | None:
@@ -141,10 +142,10 @@ class BuiltInLogger(Logger):
     def _default_version(self, context: LoggerContext) -> str | None:
         return context.run_name
 
-    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None: ...
+    def _begin(self, context: LoggerContext, state: StateDict | None) -> None: ...
     def _write_metrics(self, metrics: dict[str, float], step: int) -> None: ...
-    def _write_hparams(self, params: dict[str, Any]) -> None: ...
-    def _write_image(self, name: str, pixels: Any, step: int) -> None: ...
+    def _write_hparams(self, params: dict[str, object]) -> None: ...
+    def _write_image(self, name: str, pixels: RGBArray, step: int) -> None: ...
     def _flush(self) -> None:
         """Make durable what has been logged. The checkpoint thread calls it before each commit."""
 

@@ -4,13 +4,13 @@ import csv
 import io
 import os
 from collections.abc import Iterable
-from typing import Any
 
 from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.files import FileLogger
 from structlit.loggers.values import looks_like_a_formula
 from structlit.storage import Appender, read_appended, retrying
+from structlit.utils.types import StateDict
 
 
 class CSVLogger(FileLogger):
@@ -24,12 +24,12 @@ class CSVLogger(FileLogger):
         *,
         prefix: str = "",
         flush_logs_every_n_steps: int = 100,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         check_arguments(CSVLogger.__init__, unknown, prefix=prefix)
         super().__init__(save_dir, name, version)
 
-    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
+    def _begin(self, context: LoggerContext, state: StateDict | None) -> None:
         if self._folder(context):
             # Rows and not bytes, because a column that came after the checkpoint has made every line longer.
             self._rewrite(keep=0 if self._from_the_start(state) else (state or {}).get("rows"))
@@ -61,7 +61,7 @@ class CSVLogger(FileLogger):
         self._file.append(_as_text([[row.get(name, "") for name in self._columns]]))
         self._rows += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"rows": self._rows} if self._file else {}
 
 
@@ -70,7 +70,7 @@ def _as_heading(name: str) -> str:
     return f"'{name}" if looks_like_a_formula(name) or name.lstrip().startswith("'") else name
 
 
-def _as_text(rows: Iterable[Iterable[Any]]) -> str:
+def _as_text(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue()

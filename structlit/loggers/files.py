@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
-from typing import Any
 
 from structlit.loggers.builtin import FolderLogger
 from structlit.storage import Appender, retrying
+from structlit.utils.types import StateDict
 
 
 class FileLogger(FolderLogger):
@@ -15,11 +15,11 @@ class FileLogger(FolderLogger):
     _file: Appender | None = None
     _TRANSIENT: tuple[str, ...] = (*FolderLogger._TRANSIENT, "_file")
 
-    def _from_the_start(self, state: dict[str, Any] | None) -> bool:
+    def _from_the_start(self, state: StateDict | None) -> bool:
         """Whether to drop what is there. A folder with a chosen version may hold another run's rows."""
         return state == {} and self._version is None and not (self._context and self._context.never_trained)
 
-    def _write_hparams(self, params: dict[str, Any]) -> None:
+    def _write_hparams(self, params: dict[str, object]) -> None:
         if self._context and (folder := self._folder(self._context)):
             file, text = folder / "hparams.json", json.dumps(params, indent=1) + "\n"
             retrying(lambda: file.replace(text.encode()), "write", file, self._context.patience)

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
 
 from structlit.errors import ConfigurationError, suggest
-from structlit.loggers import CSVLogger, JSONLinesLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from structlit.loggers.background import BackgroundSender
 from structlit.loggers.base import Logger
 from structlit.loggers.builtin import BuiltInLogger, FolderLogger, LoggerContext
+from structlit.loggers.csv import CSVLogger
 from structlit.loggers.images import to_rgb_array
+from structlit.loggers.jsonl import JSONLinesLogger
+from structlit.loggers.mlflow import MLFlowLogger
+from structlit.loggers.tensorboard import TensorBoardLogger
 from structlit.loggers.values import plain
+from structlit.loggers.wandb import WandbLogger
+from structlit.utils.types import StateDict
 
 _BY_NAME: dict[str, Callable[[], Logger]] = {
     "jsonl": JSONLinesLogger,
@@ -21,7 +25,7 @@ _BY_NAME: dict[str, Callable[[], Logger]] = {
 }
 
 
-def make_loggers(choice: Any) -> list[Logger]:
+def make_loggers(choice: object) -> list[Logger]:
     """The loggers that `Engine(logger=...)` asks for. Unless it is False, they include `metrics.jsonl`, last."""
     if choice is False:
         return []
@@ -55,7 +59,7 @@ class LoggerGroup:
 
     def __init__(self, loggers: list[Logger], rank: int) -> None:
         self.loggers = loggers
-        self.hparams: dict[str, Any] = {}
+        self.hparams: dict[str, object] = {}
         self.on_open: Callable[[], None] = lambda: None
         """Called once the call has passed its checks and read its checkpoint, and so may change the run folder."""
         names = [type(logger).__name__ for logger in loggers]
@@ -69,7 +73,7 @@ class LoggerGroup:
         for logger in self._built_in:
             logger._attach(context)
 
-    def open(self, state: dict[str, Any] | None) -> None:
+    def open(self, state: StateDict | None) -> None:
         """`state` is this group's `state_dict` in the checkpoint: empty to start afresh, None to append."""
         self.on_open()
         for key, logger in self._by_key.items():
@@ -88,14 +92,14 @@ class LoggerGroup:
         for custom, sender in self._custom:
             sender.send(custom.log_metrics, dict(metrics), step)
 
-    def log_hyperparams(self, params: Mapping[str, Any]) -> None:
+    def log_hyperparams(self, params: Mapping[str, object]) -> None:
         self.hparams = plain(params)
         for logger in self._opened:
             logger.log_hyperparams(params)
         for custom, sender in self._custom:
             sender.send(custom.log_hyperparams, dict(params))
 
-    def log_image(self, name: str, image: Any, step: int) -> None:
+    def log_image(self, name: str, image: object, step: int) -> None:
         if not self._by_key:
             return
         pixels = to_rgb_array(name, image)
@@ -109,7 +113,7 @@ class LoggerGroup:
         for logger in self._opened:
             logger._flush()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {key: logger.state_dict() for key, logger in self._by_key.items()}
 
     def finalize(self, status: str) -> None:

@@ -1,16 +1,22 @@
 """Images in the many layouts that users have, as one array."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from structlit.errors import ConfigurationError
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+RGBArray: TypeAlias = "NDArray[np.uint8]"
+"""Of shape (height, width, 3)."""
 _CHANNELS = (1, 3, 4)
 _GAP = 2
 
 
-def to_rgb_array(name: str, image: Any) -> Any:
-    """A new uint8 array of shape (height, width, 3). A batch or a list becomes a grid."""
+def to_rgb_array(name: str, image: object) -> RGBArray:
+    """A new array. A batch or a list becomes a grid."""
     import numpy as np
 
     if not isinstance(name, str) or not name:
@@ -26,15 +32,15 @@ def to_rgb_array(name: str, image: Any) -> Any:
     return grid
 
 
-def _as_batch(name: str, image: Any) -> Any:
-    """A uint8 array of shape (count, height, width, channels)."""
+def _as_batch(name: str, image: object) -> "NDArray[np.uint8]":
+    """Of shape (count, height, width, channels)."""
     import numpy as np
     import torch
 
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu()
         array = (image.float() if image.is_floating_point() else image).numpy()
-    elif hasattr(image, "getbands"):
+    elif hasattr(image, "getbands") and hasattr(image, "convert"):
         array = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
     else:
         array = np.asarray(image)

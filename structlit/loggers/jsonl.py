@@ -3,14 +3,15 @@
 import io
 import json
 import os
-from typing import Any
 
 from structlit.loggers.arguments import check_arguments
 from structlit.loggers.background import BackgroundSender
 from structlit.loggers.builtin import LoggerContext
 from structlit.loggers.files import FileLogger, image_file
+from structlit.loggers.images import RGBArray
 from structlit.storage import Appender, Location, retrying
 from structlit.storage.layout import METRICS, json_number
+from structlit.utils.types import StateDict
 
 
 class JSONLinesLogger(FileLogger):
@@ -27,12 +28,12 @@ class JSONLinesLogger(FileLogger):
         save_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
         version: int | str | None = None,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         check_arguments(JSONLinesLogger.__init__, unknown)
         super().__init__(save_dir, name, version)
 
-    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
+    def _begin(self, context: LoggerContext, state: StateDict | None) -> None:
         if folder := self._folder(context):
             keep = 0 if self._from_the_start(state) else (state or {}).get("size")
             self._file = Appender(folder / METRICS, context.patience, keep)
@@ -43,12 +44,12 @@ class JSONLinesLogger(FileLogger):
             row = {"step": step} | {name: json_number(value) for name, value in metrics.items() if name != "step"}
             self._file.append(json.dumps(row) + "\n")
 
-    def _write_image(self, name: str, pixels: Any, step: int) -> None:
+    def _write_image(self, name: str, pixels: RGBArray, step: int) -> None:
         if self._image_sender and self._context and (folder := self._folder(self._context)):
             file = folder / "images" / image_file(name, step)
             self._image_sender.send(_store_png, file, pixels, self._context.patience, size=pixels.nbytes)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"size": self._file.size} if self._file else {}
 
     def _end(self, status: str) -> None:
@@ -60,7 +61,7 @@ class JSONLinesLogger(FileLogger):
                 sender.close(status)
 
 
-def _store_png(file: Location, pixels: Any, patience: float | None) -> None:
+def _store_png(file: Location, pixels: RGBArray, patience: float | None) -> None:
     from PIL import Image
 
     data = io.BytesIO()

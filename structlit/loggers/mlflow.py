@@ -4,14 +4,19 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlparse
 
 from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext, require_library
 from structlit.loggers.files import image_file
+from structlit.loggers.images import RGBArray
 from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.loggers.values import flatten
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 _ID_TAG = "structlit.run_id"
 _NAME_TAG = "structlit.name."
@@ -25,12 +30,14 @@ class MLFlowLogger(TrackerLogger):
     `experiment` is the `MlflowClient`, and `run_id` is the id that its methods ask for.
     """
 
+    _name: str
+
     def __init__(
         self,
         experiment_name: str = "structlit",
         run_name: str | None = None,
         tracking_uri: str | None = None,
-        tags: Mapping[str, Any] | None = None,
+        tags: Mapping[str, object] | None = None,
         *,
         artifact_location: str | None = None,
         run_id: str | None = None,
@@ -38,7 +45,7 @@ class MLFlowLogger(TrackerLogger):
         log_model: bool | str = False,
         prefix: str = "",
         synchronous: bool | None = None,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         require_library(self, "mlflow", "mlflow")
         # In Lightning, save_dir is the store unless there is a tracking URI, and ./mlruns is its default.
@@ -69,7 +76,7 @@ class MLFlowLogger(TrackerLogger):
         self._last_id = run.info.run_id
         return _Run(client, run)
 
-    def _find_or_start(self, client: Any, context: LoggerContext) -> Any:
+    def _find_or_start(self, client: "MlflowClient", context: LoggerContext) -> "Run":
         from mlflow.exceptions import MlflowException
 
         experiment = client.get_experiment_by_name(self._name)
@@ -81,6 +88,7 @@ class MLFlowLogger(TrackerLogger):
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
             experiment = client.get_experiment_by_name(self._name)
+        assert experiment is not None
         found = client.search_runs([experiment.experiment_id], f"tags.`{_ID_TAG}` = '{context.run_id}'", max_results=1)
         if found:
             return found[0]
@@ -89,7 +97,9 @@ class MLFlowLogger(TrackerLogger):
 
 
 class _Run(Connection):
-    def __init__(self, client: Any, run: Any) -> None:
+    experiment: "MlflowClient"
+
+    def __init__(self, client: "MlflowClient", run: "Run") -> None:
         self.experiment, self._id = client, run.info.run_id
         self._params = dict(run.data.params)
         self._keys = {name: tag.removeprefix(_NAME_TAG) for tag, name in run.data.tags.items() if _NAME_TAG in tag}
@@ -122,7 +132,7 @@ class _Run(Connection):
         ]
         self.experiment.log_batch(self._id, metrics=points, synchronous=True)
 
-    def write_hparams(self, params: dict[str, Any]) -> None:
+    def write_hparams(self, params: dict[str, object]) -> None:
         from mlflow.entities import Param, RunTag
 
         values = {self._key(name): str(value)[:_LONGEST_VALUE] for name, value in flatten(params).items()}
@@ -132,7 +142,7 @@ class _Run(Connection):
         self.experiment.log_batch(self._id, params=new, tags=changed, synchronous=True)
         self._params = values | self._params
 
-    def write_image(self, name: str, pixels: Any, step: int) -> None:
+    def write_image(self, name: str, pixels: RGBArray, step: int) -> None:
         self.experiment.log_image(self._id, pixels, f"images/{image_file(name, step)}")
 
     def close(self, status: str) -> None:

@@ -6,13 +6,14 @@ import struct
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import FolderLogger, LoggerContext, require_library
+from structlit.loggers.images import RGBArray
 from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.loggers.values import flatten
 from structlit.storage import Location, retrying
+from structlit.utils.types import StateDict
 
 _UPLOAD_EVERY = 60.0
 _FLUSH_WAIT = 10.0
@@ -32,7 +33,7 @@ class TensorBoardLogger(TrackerLogger, FolderLogger):
         default_hp_metric: bool = True,
         prefix: str = "",
         sub_dir: str | os.PathLike[str] | None = None,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         require_library(self, "tensorboard", "tensorboard")
         check_arguments(TensorBoardLogger.__init__, unknown, log_graph=log_graph, prefix=prefix, sub_dir=sub_dir)
@@ -46,7 +47,7 @@ class TensorBoardLogger(TrackerLogger, FolderLogger):
         context = super()._context_for_writing(what)
         return context if context and self._folder(context) else None
 
-    def _open(self, state: dict[str, Any] | None) -> None:
+    def _open(self, state: StateDict | None) -> None:
         if self._context_for_writing("open"):
             super()._open(state)
 
@@ -74,13 +75,13 @@ class _EventFiles(Connection):
         self._local = Path(folder.url if folder.is_local else tempfile.mkdtemp(prefix="structlit-tensorboard-"))
         self._sent: dict[Path, int] = {}
         self._next_upload = time.monotonic() + _UPLOAD_EVERY
-        self.experiment = SummaryWriter(str(self._local), max_queue=1000)
+        self.experiment: SummaryWriter = SummaryWriter(str(self._local), max_queue=1000)
 
     def resume(self, step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         # At step 0 too, because TensorBoard takes the first such mark for the start and not for a restart.
-        self.experiment.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+        self.experiment._get_file_writer().add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
 
     def write_rows(self, rows: list[Row]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
@@ -91,7 +92,7 @@ class _EventFiles(Connection):
         if time.monotonic() >= self._next_upload:
             self.store()
 
-    def write_hparams(self, params: dict[str, Any]) -> None:
+    def write_hparams(self, params: dict[str, object]) -> None:
         from torch.utils.tensorboard.summary import hparams
 
         flat = {n: v if isinstance(v, int | float | str) else str(v) for n, v in flatten(params).items()}
@@ -99,7 +100,7 @@ class _EventFiles(Connection):
         _, session, _ = hparams(flat, {})
         self.experiment._get_file_writer().add_summary(session)
 
-    def write_image(self, name: str, pixels: Any, step: int) -> None:
+    def write_image(self, name: str, pixels: RGBArray, step: int) -> None:
         self.experiment.add_image(name, pixels, step, dataformats="HWC")
 
     def store(self, patience: float = 0) -> None:

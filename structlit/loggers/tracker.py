@@ -8,6 +8,8 @@ from structlit.errors import warn
 from structlit.loggers.background import BackgroundSender
 from structlit.loggers.base import DummyExperiment
 from structlit.loggers.builtin import BuiltInLogger, LoggerContext
+from structlit.loggers.images import RGBArray
+from structlit.utils.types import StateDict
 
 Row = tuple[dict[str, float], int, float]
 """Metrics, their step, and the time at which they were logged."""
@@ -18,7 +20,7 @@ _RECONNECT_EVERY = 60.0
 class Connection(ABC):
     """One call's use of a tracker. It is built, and its methods run, on the sender's thread."""
 
-    experiment: Any
+    experiment: object
 
     def resume(self, step: int) -> None:  # noqa: B027
         """Training goes on from this step, so that anything later is from an attempt that was lost."""
@@ -26,9 +28,9 @@ class Connection(ABC):
     @abstractmethod
     def write_rows(self, rows: list[Row]) -> None: ...
     @abstractmethod
-    def write_hparams(self, params: dict[str, Any]) -> None: ...
+    def write_hparams(self, params: dict[str, object]) -> None: ...
     @abstractmethod
-    def write_image(self, name: str, pixels: Any, step: int) -> None: ...
+    def write_image(self, name: str, pixels: RGBArray, step: int) -> None: ...
     @abstractmethod
     def close(self, status: str) -> None: ...
 
@@ -41,7 +43,7 @@ class _Session:
         self.sender = BackgroundSender(type(tracker).__name__)
         self.connection: Connection | None = None
         self._retry_at, self._error = 0.0, Exception()
-        self._hparams: dict[str, Any] = {}
+        self._hparams: dict[str, object] = {}
 
     def connected(self) -> Connection:
         if self.connection is None:
@@ -59,7 +61,7 @@ class _Session:
     def write_rows(self, rows: list[Row]) -> None:
         self.connected().write_rows(rows)
 
-    def write_hparams(self, params: dict[str, Any]) -> None:
+    def write_hparams(self, params: dict[str, object]) -> None:
         # Kept for a connection that comes later, since they are not sent again.
         self._hparams = params
         if self.connection is not None:
@@ -98,7 +100,7 @@ class TrackerLogger(BuiltInLogger, ABC):
                     )
         return self._tracker_session
 
-    def _begin(self, context: LoggerContext, state: dict[str, Any] | None) -> None:
+    def _begin(self, context: LoggerContext, state: StateDict | None) -> None:
         session, step = self._ensure_session(), context.step()
         if state is not None:
             session.sender.send(lambda: session.connected().resume(step), size=0)
@@ -107,11 +109,11 @@ class TrackerLogger(BuiltInLogger, ABC):
         session = self._ensure_session()
         session.sender.send_row(session.write_rows, (metrics, step, time.time()))
 
-    def _write_hparams(self, params: dict[str, Any]) -> None:
+    def _write_hparams(self, params: dict[str, object]) -> None:
         session = self._ensure_session()
         session.sender.send(session.write_hparams, params)
 
-    def _write_image(self, name: str, pixels: Any, step: int) -> None:
+    def _write_image(self, name: str, pixels: RGBArray, step: int) -> None:
         session = self._ensure_session()
         session.sender.send(lambda: session.connected().write_image(name, pixels, step), size=pixels.nbytes)
 

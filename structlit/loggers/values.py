@@ -5,7 +5,7 @@ import numbers
 import os
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
 from structlit.errors import ConfigurationError
 from structlit.storage import is_secret, redact
@@ -19,7 +19,11 @@ def looks_like_a_formula(text: str) -> bool:
     return text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
 
 
-def plain(value: Any, depth: int = 8) -> Any:
+@overload
+def plain(value: Mapping[str, object]) -> dict[str, object]: ...
+@overload
+def plain(value: object, depth: int = ...) -> object: ...
+def plain(value: object, depth: int = 8) -> object:
     """A JSON value that describes `value`, without credentials."""
     if isinstance(value, Namespace):
         value = vars(value)
@@ -42,8 +46,8 @@ def plain(value: Any, depth: int = 8) -> Any:
     return redact(getattr(value, "__qualname__", None) or str(value))[:_LONGEST_TEXT]
 
 
-def flatten(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flatten(params: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
     for name, value in params.items():
         flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) and value else {prefix + name: value}
     return flat

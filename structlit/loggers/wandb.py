@@ -9,6 +9,7 @@ from typing import Any
 from structlit.errors import ConfigurationError
 from structlit.loggers.arguments import check_arguments
 from structlit.loggers.builtin import LoggerContext, require_library
+from structlit.loggers.images import RGBArray
 from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.storage import Location
 
@@ -38,10 +39,10 @@ class WandbLogger(TrackerLogger):
         anonymous: bool | None = None,
         log_model: bool | str = False,
         prefix: str = "",
-        experiment: Any = None,
+        experiment: object = None,
         checkpoint_name: str | None = None,
         add_file_policy: str = "mutable",
-        **options: Any,
+        **options: object,
     ) -> None:
         require_library(self, "wandb", "wandb")
         check_arguments(
@@ -59,7 +60,13 @@ class WandbLogger(TrackerLogger):
         if save_dir is not None and not Location.of(save_dir).is_local:
             raise ConfigurationError("WandbLogger's save_dir is a URL, but wandb keeps its files on local disk.")
         self._save_dir, self._name, self._version = save_dir, name, id or version
-        self._options = {"project": project, "entity": entity, "group": group, "job_type": job_type, "tags": tags}
+        self._options: dict[str, object] = {
+            "project": project,
+            "entity": entity,
+            "group": group,
+            "job_type": job_type,
+            "tags": tags,
+        }
         self._options |= ({"mode": "offline"} if offline else {}) | options
 
     def watch(self, model: Any, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
@@ -126,7 +133,7 @@ class _Run(Connection):
         import wandb
 
         self._ours = wandb.run is None
-        self.experiment = wandb.run or wandb.init(**options)
+        self.experiment: wandb.Run = wandb.run or wandb.init(**options)
         # W&B drops a row whose own step is not the highest yet, as those just after a resume are not.
         self.experiment.define_metric(_STEP)
         self.experiment.define_metric("*", step_metric=_STEP)
@@ -135,10 +142,10 @@ class _Run(Connection):
         for metrics, step, _ in rows:
             self.experiment.log({**metrics, _STEP: step})
 
-    def write_hparams(self, params: dict[str, Any]) -> None:
+    def write_hparams(self, params: dict[str, object]) -> None:
         self.experiment.config.update(params, allow_val_change=True)
 
-    def write_image(self, name: str, pixels: Any, step: int) -> None:
+    def write_image(self, name: str, pixels: RGBArray, step: int) -> None:
         import wandb
         from PIL import Image
 
