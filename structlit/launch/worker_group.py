@@ -1,6 +1,5 @@
 """The worker processes of one node."""
 
-import fcntl
 import json
 import os
 import signal
@@ -35,6 +34,8 @@ class WorkerGroup:
         return bool(self._running)
 
     def start(self, launch: Launch, call: CallSpec, attempt: str) -> None:
+        import fcntl  # Windows lacks it, and must get as far as the supervisor's refusal.
+
         lifeline, write_end = os.pipe()
         self._lifelines.callback(os.close, write_end)
         warnings, out, err = self._output.warnings(), self._output.stream("stdout"), self._output.stream("stderr")

@@ -1,17 +1,29 @@
-"""What the built-in loggers share: their life within a call, and methods that are safe on any rank at any time."""
+"""What the built-in loggers share: argument checks, their life in a call, and methods that are safe on any rank."""
 
 import importlib.util
+import inspect
+import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from structlit.errors import ConfigurationError, warn
+from structlit.errors import ConfigurationError, nearest, warn
 from structlit.loggers.base import Logger
 from structlit.loggers.images import RGBArray, to_rgb_array
 from structlit.loggers.values import as_numbers, plain
-from structlit.storage import Location
+from structlit.storage import Appender, Location, retrying
 from structlit.utils.types import StateDict
+
+_ALTERNATIVES = {
+    "anonymous": "Run `wandb login`, or pass offline=True.",
+    "experiment": "Leave it out: a run that the script has started with wandb.init is used.",
+    "log_graph": "Call self.logger.experiment.add_graph(self, example) in on_fit_start.",
+    "log_model": "Checkpoints stay in run_dir, which may be a bucket.",
+    "prefix": "Put it in the names that you log.",
+    "save_dir": "Pass the folder as tracking_uri.",
+    "sub_dir": 'Make it part of version, as in version="first/train".',
+}
 
 
 @dataclass(frozen=True)
@@ -177,6 +189,48 @@ class FolderLogger(BuiltInLogger):
         version = f"version_{self._version}" if isinstance(self._version, int) else self._version
         # Not a count of the folders there, which a resumed run or another rank would get wrong.
         return folder / (context.run_name if version is None else version or ".")
+
+
+class FileLogger(FolderLogger):
+    """A logger of ours that keeps one growing file, with `hparams.json` beside it."""
+
+    _file: Appender | None = None
+    _TRANSIENT: tuple[str, ...] = (*FolderLogger._TRANSIENT, "_file")
+
+    def _from_the_start(self, state: StateDict | None) -> bool:
+        """Whether to drop what is there. A folder with a chosen version may hold another run's rows."""
+        return state == {} and self._version is None and not (self._context and self._context.never_trained)
+
+    def _write_hparams(self, params: dict[str, object]) -> None:
+        if self._context and (folder := self._folder(self._context)):
+            file, text = folder / "hparams.json", json.dumps(params, indent=1) + "\n"
+            retrying(lambda: file.replace(text.encode()), "write", file, self._context.patience)
+
+    def _flush(self) -> None:
+        if file := self._file:
+            file.flush()
+
+    def _end(self, status: str) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close(wait=status != "failed")
+
+
+def check_arguments(
+    init: Callable[..., None], others: Iterable[str], passed_on: Iterable[str] = (), **unsupported: object
+) -> None:
+    """Refuse, all at once, the `others` that are not `passed_on` and the `unsupported` that are switched on."""
+    who, passed_on = init.__qualname__.partition(".")[0], list(passed_on)
+    _, *parameters = inspect.signature(init).parameters.values()
+    own = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+    lines = [f"{who}'s {name} is not supported. {_ALTERNATIVES[name]}" for name, value in unsupported.items() if value]
+    for name in others:
+        if name not in passed_on:
+            match = nearest(name, own + passed_on)
+            fix = f"Did you mean {match!r}?" if match else "Leave it out, or see docs/logging.md for those that it has."
+            lines.append(f"{who} has no argument {name!r}. {fix}")
+    if lines:
+        raise ConfigurationError("\n".join(lines))
 
 
 def require_library(who: object, library: str, extra: str) -> None:

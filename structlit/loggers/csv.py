@@ -5,9 +5,7 @@ import io
 import os
 from collections.abc import Iterable
 
-from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import LoggerContext
-from structlit.loggers.files import FileLogger
+from structlit.loggers.builtin import FileLogger, LoggerContext, check_arguments
 from structlit.loggers.values import looks_like_a_formula
 from structlit.storage import Appender, read_appended, retrying
 from structlit.utils.types import StateDict

@@ -1,6 +1,8 @@
 """Images in the many layouts that users have, as one array."""
 
+import hashlib
 import math
+import re
 from typing import TYPE_CHECKING, TypeAlias
 
 from structlit.errors import ConfigurationError
@@ -62,3 +64,10 @@ def _as_batch(name: str, image: object) -> "NDArray[np.uint8]":
         # Normalised inputs and tanh outputs would be mostly black if they were clipped.
         array = (array - low) / (high - low)
     return (array.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def image_file(name: str, step: int) -> str:
+    """A file name of its own for each name, whatever that holds."""
+    safe = re.sub(r"[^\w-]", "_", name)[:50]
+    mark = "" if safe == name else "-" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return f"{safe}{mark}-step{step:08d}.png"

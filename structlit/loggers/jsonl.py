@@ -4,11 +4,9 @@ import io
 import json
 import os
 
-from structlit.loggers.arguments import check_arguments
 from structlit.loggers.background import BackgroundSender
-from structlit.loggers.builtin import LoggerContext
-from structlit.loggers.files import FileLogger, image_file
-from structlit.loggers.images import RGBArray
+from structlit.loggers.builtin import FileLogger, LoggerContext, check_arguments
+from structlit.loggers.images import RGBArray, image_file
 from structlit.storage import Appender, Location, retrying
 from structlit.storage.layout import METRICS, json_number
 from structlit.utils.types import StateDict

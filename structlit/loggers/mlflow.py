@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import urlparse
 
-from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import LoggerContext, require_library
-from structlit.loggers.files import image_file
-from structlit.loggers.images import RGBArray
+from structlit.loggers.builtin import LoggerContext, check_arguments, require_library
+from structlit.loggers.images import RGBArray, image_file
 from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.loggers.values import flatten
 

@@ -7,8 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import FolderLogger, LoggerContext, require_library
+from structlit.loggers.builtin import FolderLogger, LoggerContext, check_arguments, require_library
 from structlit.loggers.images import RGBArray
 from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.loggers.values import flatten

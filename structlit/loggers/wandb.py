@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from structlit.errors import ConfigurationError
-from structlit.loggers.arguments import check_arguments
-from structlit.loggers.builtin import LoggerContext, require_library
+from structlit.loggers.builtin import LoggerContext, check_arguments, require_library
 from structlit.loggers.images import RGBArray
 from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.storage import Location

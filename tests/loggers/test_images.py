@@ -4,8 +4,7 @@ import torch
 from PIL import Image
 
 from structlit.errors import ConfigurationError
-from structlit.loggers.images import to_rgb_array
-from structlit.loggers.jsonl import image_file
+from structlit.loggers.images import image_file, to_rgb_array
 
 RGB = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
 
