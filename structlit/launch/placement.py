@@ -64,11 +64,10 @@ def check(launch: Launch, settings: Settings) -> None:
 def own_nodes(settings: Settings) -> int:
     """How many nodes a job has whose workers we start ourselves."""
     launch = detect()
-    if launch is None:
+    if launch is None or launch.size <= 1:
         return settings.num_nodes or 1
-    if launch.size > 1:
-        check(replace(launch, size=launch.size * local_processes(settings), local_size=None), settings)
-    return launch.size if launch.size > 1 else settings.num_nodes or 1
+    check(replace(launch, size=launch.size * local_processes(settings), local_size=None), settings)
+    return launch.size
 
 
 def own_node_rank(nodes: int) -> int:

@@ -21,6 +21,7 @@ from structlit.errors import HangError
 from structlit.launch import backends, faults
 from structlit.launch.faults import GRACE, Fault
 from structlit.launch.hangs import ProgressMonitor, StallTimer, Status, describe
+from structlit.launch.signals import handling
 from structlit.launch.store import REJOIN_TIMEOUT, STARTUP_TIMEOUT, wait_limit
 
 _WAKE = getattr(signal, "SIGURG", None)
@@ -63,18 +64,16 @@ class Watchdog:
         threads = [
             threading.Thread(target=target, name="structlit-watchdog", daemon=True) for target in self._targets()
         ]
-        previous = signal.signal(signal.SIGURG, self._on_wake) if self._by_signal else None
-        try:
-            with inner_call(self.pulse):
-                for thread in threads:
-                    thread.start()
-                yield
-        finally:
-            self._finished.set()
-            for thread in filter(threading.Thread.is_alive, threads):
-                thread.join(1)
-            if self._by_signal:
-                signal.signal(signal.SIGURG, signal.SIG_DFL if previous is None else previous)
+        with handling([signal.SIGURG] if self._by_signal else [], self._on_wake):
+            try:
+                with inner_call(self.pulse):
+                    for thread in threads:
+                        thread.start()
+                    yield
+            finally:
+                self._finished.set()
+                for thread in filter(threading.Thread.is_alive, threads):
+                    thread.join(1)
 
     def _targets(self) -> list[Callable[[], None]]:
         return [] if self._timeout is None else [self._watch]

@@ -5,15 +5,14 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict
 from types import FrameType
 
 from structlit.launch.launchers import Launch
 from structlit.launch.output import OutputForwarder
 from structlit.launch.placement import threads_per_rank
+from structlit.launch.signals import handling
 from structlit.launch.worker import CallSpec, WorkerSpec
 
 _PROGRAM = (
@@ -69,8 +68,7 @@ class WorkerGroup:
             if ranks is None or rank in ranks:
                 worker.send_signal(number)
 
-    @contextmanager
-    def forwarding_suspend(self) -> Iterator[None]:
+    def forwarding_suspend(self) -> AbstractContextManager[None]:
         """Make Ctrl-Z, which the terminal sends to the supervisor alone, suspend the workers too."""
 
         def suspend(number: int, frame: FrameType | None) -> None:
@@ -78,14 +76,8 @@ class WorkerGroup:
             os.kill(os.getpid(), signal.SIGSTOP)
             self.send_signal(signal.SIGCONT)
 
-        free = threading.current_thread() is threading.main_thread()
-        if free := free and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
-            signal.signal(signal.SIGTSTP, suspend)
-        try:
-            yield
-        finally:
-            if free:
-                signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        is_free = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
+        return handling([signal.SIGTSTP] if is_free else [], suspend)
 
     def reap(self) -> dict[int, int]:
         """The exit status of each rank that has ended since the last look."""
