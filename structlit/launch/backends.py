@@ -27,7 +27,7 @@ def issued() -> dict[str, int]:
     """How many this process has issued in each group, those of DDP, FSDP and the user included."""
     counts = {}
     for name, backend in _backends().items():
-        with suppress(RuntimeError):  # Not every backend counts.
+        with suppress(RuntimeError, AttributeError):  # Not every backend counts, and the method is private.
             counts[name] = backend._get_sequence_number_for_group()
     return counts
 
@@ -59,10 +59,14 @@ def abort() -> None:
 
 
 def _backends() -> dict[str, Any]:
-    found = {
-        name: group._get_backend(device)
-        for group, name in list(dist.distributed_c10d._world.pg_names.items())
-        for device in group._device_types
-        if device.type != "cpu"
-    }
+    """By the name of their group. Torch's list of groups is private, and without it only the default one is known."""
+    try:
+        found: dict[str, Any] = {
+            name: group._get_backend(device)
+            for group, name in list(dist.distributed_c10d._world.pg_names.items())
+            for device in group._device_types
+            if device.type != "cpu"
+        }
+    except AttributeError:
+        found = {} if (default := dist.group.WORLD) is None else {default.group_name: default}
     return {name: backend for name, backend in found.items() if backend.name() != "gloo"}

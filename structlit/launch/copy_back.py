@@ -39,7 +39,7 @@ class ChangeTracker:
 
     def __init__(self, shared: list[object], changed: Sequence[object], replies: bool) -> None:
         self._shared = shared
-        modules = [item for item in shared if isinstance(item, nn.Module)]
+        modules = self._modules = [item for item in shared if isinstance(item, nn.Module)]
         self._owners = list({id(owner): owner for owner in [*changed, *modules]}.values()) if replies else []
         numbers = {id(item): number for number, item in enumerate(shared)}
         pickler = _reference_pickler(shared)
@@ -50,20 +50,14 @@ class ChangeTracker:
         frozen = [(n, p) for n, p in enumerate(shared) if replies and _is_weight(p) and not p.requires_grad]
         self._frozen = {number: _digest(parameter.detach(), pickler) for number, parameter in frozen}
         # A strategy may replace a parameter, and the old one must then be freed. So each is known by its place.
-        self._places = {
-            numbers[id(parameter)]: (module, name)
-            for module in modules
-            for name, parameter in module._parameters.items()
-            if id(parameter) in numbers
-        }
+        self._places = {numbers[id(p)]: place for place, p in _parameters(modules).items() if id(p) in numbers}
         for number in self._places:
             shared[number] = _MISSING
 
     def write_reply(self, value: object, file: IO[bytes]) -> None:
-        shared = list(self._shared)
-        for number, (module, name) in self._places.items():
-            if (parameter := module._parameters.get(name)) is not None:
-                shared[number] = parameter
+        shared, parameters = list(self._shared), _parameters(self._modules)
+        for number, place in self._places.items():
+            shared[number] = parameters.get(place, _MISSING)
         pickler = _reference_pickler(shared)
         changes = [
             _find_changes(owner, *before, pickler) for owner, before in zip(self._owners, self._before, strict=True)
@@ -83,6 +77,16 @@ class ChangeTracker:
         except Exception:
             return ""
         return base64.b64encode(file.getvalue()).decode()
+
+
+def _parameters(modules: list[nn.Module]) -> dict[tuple[int, str], nn.Parameter]:
+    """By the module's index and their name in it."""
+    return {
+        (index, name): parameter
+        for index, module in enumerate(modules)
+        # Not the module's own method, which may be overridden to leave some out.
+        for name, parameter in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
+    }
 
 
 def _is_weight(item: object) -> TypeGuard[nn.Parameter]:

@@ -13,6 +13,7 @@ from structlit.launch.launchers import Launch, master_address
 from structlit.launch.store import (
     REJOIN_TIMEOUT,
     STARTUP_TIMEOUT,
+    default_store,
     is_loopback,
     new_connection,
     persistent_store,
@@ -64,7 +65,7 @@ def run_as_rank(job: Job[Result], launch: Launch) -> Result:
 def _open_store(launch: Launch, seconds: float) -> dist.Store:
     global _group_is_ours
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
+        return default_store()
     _group_is_ours = True
     host, port = master_address(one_node=launch.nodes == 1)
     if is_loopback(host):

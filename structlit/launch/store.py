@@ -71,6 +71,15 @@ def persistent_store(host: str, port: int, serving: bool, seconds: float) -> dis
     return serve(host, port) if serving else connect(host, port, seconds)
 
 
+def default_store() -> dist.Store:
+    """That of the default process group."""
+    # The public way is missing from torch 2.6, and from a group that a backend has made without a store.
+    if private := getattr(dist.distributed_c10d, "_get_default_store", None):
+        return private()
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD.get_group_store()
+
+
 def new_connection(store: dist.Store) -> dist.Store:
     """Another connection to the store underneath, because a blocking call holds up all users of the first."""
     while isinstance(store, dist.PrefixStore):

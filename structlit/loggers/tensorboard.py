@@ -6,6 +6,7 @@ import struct
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from structlit.loggers.builtin import FolderLogger, LoggerContext, check_arguments, require_library
 from structlit.loggers.images import RGBArray
@@ -13,6 +14,9 @@ from structlit.loggers.tracker import Connection, Row, TrackerLogger
 from structlit.loggers.values import flatten
 from structlit.storage import Location, retrying
 from structlit.utils.types import StateDict
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import FileWriter
 
 _UPLOAD_EVERY = 60.0
 _FLUSH_WAIT = 10.0
@@ -76,18 +80,25 @@ class _EventFiles(Connection):
         self._next_upload = time.monotonic() + _UPLOAD_EVERY
         self.experiment: SummaryWriter = SummaryWriter(str(self._local), max_queue=1000)
 
+    def _file_writer(self) -> "FileWriter":
+        """Torch's private getter opens a new one if a hook has closed `experiment`. The public attribute does not."""
+        getter = getattr(self.experiment, "_get_file_writer", None)
+        writer = getter() if getter else self.experiment.file_writer
+        assert writer is not None, "The SummaryWriter has been closed."
+        return writer
+
     def resume(self, step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         # At step 0 too, because TensorBoard takes the first such mark for the start and not for a restart.
-        self.experiment._get_file_writer().add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+        self._file_writer().add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
 
     def write_rows(self, rows: list[Row]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         for metrics, step, when in rows:
             values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-            self.experiment._get_file_writer().add_summary(Summary(value=values), step, when)
+            self._file_writer().add_summary(Summary(value=values), step, when)
         if time.monotonic() >= self._next_upload:
             self.store()
 
@@ -97,7 +108,7 @@ class _EventFiles(Connection):
         flat = {n: v if isinstance(v, int | float | str) else str(v) for n, v in flatten(params).items()}
         # Not add_hparams, which starts a run of its own, and fixes the metric columns before any is known.
         _, session, _ = hparams(flat, {})
-        self.experiment._get_file_writer().add_summary(session)
+        self._file_writer().add_summary(session)
 
     def write_image(self, name: str, pixels: RGBArray, step: int) -> None:
         self.experiment.add_image(name, pixels, step, dataformats="HWC")

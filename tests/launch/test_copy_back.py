@@ -73,6 +73,17 @@ def test_changes_arrive_in_the_objects_that_the_caller_holds():
     assert round_trip.warnings == ["Callback.lock cannot be sent back from the workers, so the caller's is unchanged."]
 
 
+def test_a_replaced_parameter_comes_back_although_its_module_hides_it():
+    class Hiding(nn.Linear):
+        def named_parameters(self, *args, **kwargs):
+            return iter(())
+
+    module = Hiding(2, 2)
+    weight = module.weight
+    round_trip(lambda module: setattr(module, "weight", nn.Parameter(torch.ones(2, 2))), module)
+    assert module.weight is weight and weight.eq(1).all()
+
+
 def test_unchanged_data_does_not_travel_back():
     module = nn.Sequential(nn.Linear(1000, 1000).requires_grad_(False), nn.Linear(2, 2))
     module.table, module.array = torch.randn(10**6), np.ones(10**6)

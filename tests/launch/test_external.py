@@ -72,8 +72,14 @@ def test_reported_ranks_share_one_folder_follow_one_process_and_prepare_once_per
         assert result[1] == pytest.approx(loss, abs=1e-5)
 
 
-def test_a_process_group_that_exists_is_used_and_left_alone(tmp_path):
+@pytest.mark.parametrize("private_getter", [True, False])
+def test_a_process_group_that_exists_is_used_and_left_alone(tmp_path, private_getter):
+    if not (private_getter or hasattr(dist.ProcessGroup, "get_group_store")):
+        pytest.skip("needs a torch whose groups give out their store")
+
     def rank():
+        if not private_getter:
+            del dist.distributed_c10d._get_default_store
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=int(os.environ["MINE"]), world_size=2)
         with pytest.raises(ValueError, match=r"processes=3 .* the process group has 2"):

@@ -1,5 +1,6 @@
 """Each tracker's records, read back with its own reader."""
 
+import inspect
 import io
 import json
 import random
@@ -46,6 +47,28 @@ def test_tensorboard_has_scalars_images_and_hyperparameters():
     assert image.step == 3 and np.array_equal(Image.open(io.BytesIO(image.encoded_image_string)), PIXELS)
     (content,) = found.PluginTagToContent("hparams").values()
     assert parse_session_start_info_plugin_data(content).hparams["lr"].number_value == 0.01
+
+
+def test_tensorboard_does_without_torchs_private_getter(monkeypatch):
+    from torch.utils import tensorboard
+
+    # Renamed and not deleted, because the class's own methods use it.
+    names = dict(vars(tensorboard.writer))
+    exec(inspect.getsource(tensorboard.writer).replace("_get_file_writer", "_renamed"), names)
+    assert not hasattr(names["SummaryWriter"], "_get_file_writer")
+    monkeypatch.setattr(tensorboard, "SummaryWriter", names["SummaryWriter"])
+    fit("tensorboard")
+    found = events("run/tensorboard")
+    assert curve(found) == SQUARES and found.PluginTagToContent("hparams")
+
+
+def test_tensorboard_goes_on_after_a_hook_has_closed_the_writer():
+    class Closing(Counting):
+        def setup(self, stage):
+            self.logger.experiment.close()
+
+    fit("tensorboard", module=Closing())
+    assert curve(events("run/tensorboard")) == SQUARES
 
 
 def test_tensorboard_shows_each_step_once_after_a_kill():
