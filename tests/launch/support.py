@@ -42,7 +42,6 @@ def get_stuck():
 
 
 def fail():
-    Path("failed at").write_text(str(time.time()))
     raise KeyError("no such column")
 
 

@@ -135,10 +135,15 @@ def test_the_caller_gets_the_ranks_own_exception_and_the_checkpoint_in_flight_is
             commit = folder.commit
             folder.commit = lambda *args: (time.sleep(2), commit(*args))[1]
 
-    callbacks = [SlowStorage(), ModelCheckpoint(every_n_train_steps=2), At(3, fail), LeavePid()]
+    class Witness(Callback):
+        def on_exception(self, trainer, module, error):
+            Path(f"seen by {trainer.global_rank}").write_text(type(error).__name__)
+
+    callbacks = [SlowStorage(), Witness(), ModelCheckpoint(every_n_train_steps=2), At(3, fail), LeavePid()]
     with pytest.raises(KeyError, match="no such column") as caught:
         noisy_fit(processes=2, run_dir="run", callbacks=callbacks)
-    assert time.time() - float(Path("failed at").read_text()) < 10
+    # The fault has reached the other rank, which did not have to wait for the timeout.
+    assert Path("seen by 0").read_text() not in ("", "HangError")
     assert "on rank 1" in str(caught.value.__cause__) and "in fail" in str(caught.value.__cause__)
     assert len(list(Path("run/checkpoints").glob("*/manifest.json"))) == 1
     assert all(map(is_gone, pids(2)))
