@@ -8,9 +8,9 @@ import argparse
 from dataclasses import dataclass, field
 from typing import Any
 
-from structlit.cli import stored
-from structlit.cli.overrides import SECTIONS, Override
-from structlit.cli.reading import parse, read_config
+from structlit.cli import stored_config
+from structlit.cli.config_file import parse, read_config
+from structlit.cli.parser import SECTIONS, Override
 from structlit.cli.words import CLASS_PATH, INHERITED, Word, plain
 from structlit.errors import ConfigurationError, suggest
 from structlit.storage import Location
@@ -21,7 +21,7 @@ _CLASS_SECTIONS = ("model", "data", "optimizer", "lr_scheduler")
 @dataclass
 class Config:
     sections: dict[str, Any] = field(default_factory=dict)
-    origin: stored.Origin | None = None
+    origin: stored_config.Origin | None = None
     """Where and how the run was started, if this is the config that it stored."""
 
 
@@ -39,14 +39,14 @@ def gather(arguments: argparse.Namespace, overrides: list[Override], options: di
     files = [Location.of(name, remote) for name in arguments.config]
     folder = None if arguments.run_dir is None else Location.of(arguments.run_dir, remote)
     if folder is not None:
-        files.insert(0, stored.find(folder))
+        files.insert(0, stored_config.find(folder))
     for index, file in enumerate(files):
         sections = read_config(file)
-        origin = stored.take_origin(sections, file)
+        origin = stored_config.take_origin(sections, file)
         sections = _sections(sections, file)
         if folder is not None and index == 0:
             config.origin = origin
-            stored.relocate(sections, origin, folder)
+            stored_config.relocate(sections, origin, folder)
         config.sections = _merge(config.sections, sections)
     config.sections = _merge(config.sections, given)
     for override in overrides:

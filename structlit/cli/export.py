@@ -7,7 +7,7 @@ import torch
 
 from structlit.checkpoint.average import use_average
 from structlit.checkpoint.read import read_checkpoint
-from structlit.cli.runs import PATIENCE, Source, open_source
+from structlit.cli.run_folder import PATIENCE, Source, open_source
 from structlit.errors import CheckpointError, ConfigurationError, warn
 from structlit.storage import Location, retrying
 from structlit.utils.text import memory

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from structlit._version import __version__
-from structlit.cli.overrides import Override, split_overrides
+from structlit.cli.parser import Override, split_overrides
 from structlit.errors import ConfigurationError, StructlitError, suggest
 
 _CALLS = {
@@ -122,7 +122,7 @@ def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
     name = arguments.command
     if missing := [package for package in _NEEDS.get(name, []) if importlib.util.find_spec(package) is None]:
         raise ConfigurationError(f"{name} needs {missing[0]}, which is missing. Install structlit's cli extra.")
-    from structlit.cli.runs import storage_options
+    from structlit.cli.run_folder import storage_options
 
     options = storage_options(arguments.storage_options)
     if name in _CALLS:
@@ -130,7 +130,7 @@ def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
 
         # Before torch, so that a malformed file is refused at once.
         config = gather(arguments, overrides, options)
-        from structlit.cli.calls import call
+        from structlit.cli.train import call
 
         call(arguments, config)
     elif name == "export":
@@ -147,7 +147,7 @@ def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
 
 
 def _report(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
-    from structlit.cli.summary import inspect
+    from structlit.cli.inspection import inspect
     from structlit.cli.verify import verify
 
     try:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from structlit.cli.runs import PATIENCE, read_curves
+from structlit.cli.run_folder import PATIENCE, read_curves
 from structlit.errors import ConfigurationError, suggest, warn
 from structlit.storage import Location, retrying
 from structlit.utils.text import printable

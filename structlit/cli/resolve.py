@@ -15,8 +15,8 @@ from typing import Any
 
 import jsonargparse
 
-from structlit.cli.classes import Parameter, locate, parameters_of
-from structlit.cli.stored import WITHHELD, without_secrets
+from structlit.cli.signatures import Parameter, locate, parameters_of
+from structlit.cli.stored_config import WITHHELD, without_secrets
 from structlit.cli.words import CLASS_PATH, INHERITED, Word
 from structlit.errors import ConfigurationError, nearest, suggest, warn
 

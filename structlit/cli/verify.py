@@ -5,7 +5,7 @@ from typing import Any
 
 from structlit.checkpoint.folder import read_file
 from structlit.checkpoint.manifest import MANIFEST, Manifest
-from structlit.cli.runs import PATIENCE, open_source
+from structlit.cli.run_folder import PATIENCE, open_source
 from structlit.errors import DamagedCheckpointError
 from structlit.storage import Location, retrying
 from structlit.utils.text import memory, printable

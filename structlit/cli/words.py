@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from structlit.cli.reading import parse
+from structlit.cli.config_file import parse
 from structlit.errors import ConfigurationError
 
 CLASS_PATH = "class_path"

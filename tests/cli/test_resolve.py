@@ -5,7 +5,7 @@ import torch
 import yaml
 from torch import nn
 
-from structlit.cli.reading import dump, parse
+from structlit.cli.config_file import dump, parse
 from structlit.cli.resolve import build, recipe, written
 from structlit.cli.words import Word
 from structlit.errors import StructlitWarning

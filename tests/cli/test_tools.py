@@ -14,11 +14,11 @@ from torch import nn
 
 from structlit.cli.main import main
 from structlit.cli.plot import draw
-from structlit.cli.runs import read_curves
+from structlit.cli.run_folder import read_curves
 from structlit.errors import StructlitWarning
 from structlit.storage import Location
 from tests.cli.project import HERE, Tied, plain_loop, tied_network
-from tests.cli.test_calls import best_of, last_weights, logits, loss, shown
+from tests.cli.test_train import best_of, last_weights, logits, loss, shown
 from tests.support.processes import on_ranks
 from tests.support.tasks import assert_same
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from structlit.callbacks import Callback, PredictionWriter
-from structlit.cli import stored
+from structlit.cli import stored_config
 from structlit.cli.config import Config
-from structlit.cli.plan import Plan, make_plan
-from structlit.cli.reading import dump
+from structlit.cli.config_file import dump
+from structlit.cli.experiment import Plan, make_plan
 from structlit.cli.resolve import build
 from structlit.cli.words import CLASS_PATH
 from structlit.devices.rng import seed_everything
@@ -33,7 +33,7 @@ def call(arguments: argparse.Namespace, config: Config) -> None:
     _enter_project(config)
     plan = make_plan(config.sections)
     if arguments.print_config:
-        print(dump(stored.without_secrets(plan.sections() | {"ckpt_path": plan.ckpt_path})), end="")
+        print(dump(stored_config.without_secrets(plan.sections() | {"ckpt_path": plan.ckpt_path})), end="")
     elif arguments.command in ("fit", "resume"):
         _fit(plan, config.origin, resuming=arguments.command == "resume")
     elif arguments.command == "predict":
@@ -76,7 +76,7 @@ class _StoreConfig(Callback):
             self.store()
 
 
-def _fit(plan: Plan, origin: stored.Origin | None, resuming: bool) -> None:
+def _fit(plan: Plan, origin: stored_config.Origin | None, resuming: bool) -> None:
     if plan.engine.arguments.get("fast_dev_run"):
         engine, ckpt_path = _make_engine(plan), plan.ckpt_path
     else:
@@ -89,7 +89,7 @@ def _fit(plan: Plan, origin: stored.Origin | None, resuming: bool) -> None:
         _show(engine, engine.test(module, datamodule=data, ckpt_path="best" if result.best_checkpoint else None))
 
 
-def _open_run(plan: Plan, origin: stored.Origin | None, resuming: bool) -> tuple[Engine, str | None]:
+def _open_run(plan: Plan, origin: stored_config.Origin | None, resuming: bool) -> tuple[Engine, str | None]:
     """The Engine and its `ckpt_path`, with the config stored or about to be."""
     settings, ckpt_path = plan.engine.arguments, plan.ckpt_path
     if settings.get("run_dir") is None:
@@ -104,7 +104,7 @@ def _open_run(plan: Plan, origin: stored.Origin | None, resuming: bool) -> tuple
     if resuming and ckpt_path is None:
         ckpt_path = _to_resume(found, began_from)
     folder = locate(str(engine.run_dir), engine)
-    store = partial(stored.store, folder, plan.sections(), stored.Origin(os.getcwd(), began_from))
+    store = partial(stored_config.store, folder, plan.sections(), stored_config.Origin(os.getcwd(), began_from))
     if resuming or found.holds_a_run:
         engine.callbacks = [*engine._callbacks, _StoreConfig(store)]
     elif engine.is_global_zero:
@@ -116,7 +116,7 @@ def _open_run(plan: Plan, origin: stored.Origin | None, resuming: bool) -> tuple
 def _to_resume(found: Survey, began_from: str | None) -> str:
     if began_from is None or found.checkpoints.committed or found.checkpoints.damaged:
         return "auto"
-    if began_from == stored.WITHHELD:
+    if began_from == stored_config.WITHHELD:
         raise ConfigurationError("The run began from a URL that was not stored. Pass it again with --ckpt_path.")
     return began_from
 

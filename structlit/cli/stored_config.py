@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from structlit._version import __version__
-from structlit.cli.reading import dump
+from structlit.cli.config_file import dump
 from structlit.errors import ConfigurationError, too_new
 from structlit.storage import Location, is_secret, redact, retrying
 from structlit.storage.layout import STORED_CONFIG

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from structlit.cli.reading import dump, parse, read_config
+from structlit.cli.config_file import dump, parse, read_config
 from structlit.errors import ConfigurationError
 from structlit.storage import Location
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from structlit.checkpoint.manifest import Manifest
-from structlit.cli.runs import PATIENCE, Source, open_source, read_curves
+from structlit.cli.run_folder import PATIENCE, Source, open_source, read_curves
 from structlit.run.report import is_live, read_report
 from structlit.storage import Location, retrying
 from structlit.storage.layout import json_number
