@@ -11,11 +11,39 @@ from typing import Any
 from structlit.cli import stored_config
 from structlit.cli.config_file import parse, read_config
 from structlit.cli.parser import SECTIONS, Override
-from structlit.cli.words import CLASS_PATH, INHERITED, Word, plain
 from structlit.errors import ConfigurationError, suggest
 from structlit.storage import Location
 
+CLASS_PATH = "class_path"
+INHERITED = object()
+"""The key for the arguments that were given to a class which an override has replaced."""
 _CLASS_SECTIONS = ("model", "data", "optimizer", "lr_scheduler")
+
+
+class Word(str):
+    """A value from the command line, which stays text if its argument takes only text: `--engine.run_dir 2024`."""
+
+    @property
+    def meaning(self) -> Any:
+        if not self or any(character.isspace() for character in self):
+            return str(self)
+        try:
+            value = parse(str(self), "")
+        except ConfigurationError:
+            return str(self)
+        if isinstance(value, str) and self[0] in "'\"":
+            return value
+        is_null = value is None and self.lower() in ("null", "~")
+        return value if is_null or isinstance(value, int | float) else str(self)
+
+
+def plain(value: Any) -> Any:
+    """`value`, with each Word read as YAML reads it."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value.meaning if isinstance(value, Word) else value
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from structlit.cli.config import CLASS_PATH, INHERITED
 from structlit.cli.resolve import Recipe, bind, build, check, recipe, written
-from structlit.cli.words import CLASS_PATH, INHERITED
 from structlit.data import DataModule
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn

@@ -1,12 +1,41 @@
-"""Picking `--dotted.key value` out of a command line."""
+"""The commands, their options, and the `--dotted.key value` overrides among them."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from structlit.errors import ConfigurationError, nearest
+from structlit._version import __version__
+from structlit.errors import ConfigurationError, nearest, suggest
 
 SECTIONS = ("seed_everything", "model", "data", "optimizer", "lr_scheduler", "engine", "ckpt_path", "then_test")
 """The top-level keys of a config."""
+CONFIG_COMMANDS = {
+    "fit": "train a module",
+    "resume": "go on with a run, from its folder alone",
+    "validate": "score a checkpoint on the validation data",
+    "test": "score a checkpoint on the test data",
+    "predict": "run a checkpoint over the prediction data",
+}
+_FOLDER_COMMANDS = {
+    "inspect": "show a run's status, checkpoints and metrics",
+    "verify": "check every checksum, and exit with 1 on damage",
+    "export": "write a checkpoint's weights as a safetensors file",
+    "plot": "draw the curves of one or more runs to a PNG",
+}
+_CONFIG_HELP = """\
+a config:
+  seed_everything: 0
+  model: {class_path: tasks.Classifier, init_args: {width: 64}}
+  data: {class_path: tasks.Digits}
+  optimizer: {class_path: AdamW, init_args: {lr: 1e-3}}
+  lr_scheduler: {class_path: StepLR, init_args: {step_size: 5}}
+  engine: {max_epochs: 10, run_dir: runs/first}
+
+any key can be set or overridden by its dotted name:
+  --model.width 128  --engine.gpus=8  --ckpt_path best  --engine.callbacks+=EMA
+
+The classes that a config names are imported, so run only configs that you trust."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +45,73 @@ class Override:
     appends: bool = False
 
 
-def split_overrides(words: Sequence[str], flags: Sequence[str]) -> tuple[list[str], list[Override]]:
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.flags: list[str] = []
+
+    def option(self, *flags: str, **options: Any) -> None:
+        self.flags += flags
+        self.add_argument(*flags, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse_arguments(words: list[str]) -> tuple[argparse.Namespace, list[Override]]:
+    parser, commands = _parsers()
+    if not words or words[0].startswith("-"):
+        parser.parse_args(words[:1] or ["--help"])
+    if words[0] not in commands:
+        raise ConfigurationError(f"There is no command {words[0]!r}. {suggest(words[0], commands)}")
+    command = commands[words[0]]
+    rest, overrides = _split_overrides(words[1:], command.flags) if words[0] in CONFIG_COMMANDS else (words[1:], [])
+    arguments, unknown = command.parse_known_args(rest, argparse.Namespace(command=words[0]))
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        fix = suggest(flag, command.flags) if flag.startswith("-") else f"See `{command.prog} --help`."
+        raise ConfigurationError(f"{words[0]} does not take {flag!r}. {fix}")
+    return arguments, overrides
+
+
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(prog="structlit", description="Train from a config file, and examine runs.")
+    parser.add_argument("--version", action="version", version=f"structlit {__version__}")
+    group = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = {
+        name: group.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        for name, text in (CONFIG_COMMANDS | _FOLDER_COMMANDS).items()
+    }
+    for name in CONFIG_COMMANDS:
+        command = commands[name]
+        command.epilog = _CONFIG_HELP
+        command.set_defaults(run_dir=None, then_test=False)
+        if name != "fit":
+            needed = None if name == "resume" else "?"
+            command.add_argument("run_dir", nargs=needed, metavar="RUN_DIR", help="take the config that fit stored")
+        command.option("-c", "--config", action="append", default=[], help="a YAML or JSON file; later ones win")
+        command.option("--print_config", action="store_true", help="print it resolved, and exit")
+    for name in ("fit", "resume"):
+        commands[name].option("--then_test", action="store_true", help="then test the best checkpoint")
+    commands["predict"].option("-o", "--output", help="a path or URL that ends in .jsonl, .json, .csv or .pt")
+
+    for name in ("inspect", "verify", "export"):
+        commands[name].add_argument("source", metavar="RUN_DIR_OR_CHECKPOINT")
+    commands["inspect"].option("--json", action="store_true", help="print JSON, for scripts")
+    export, plot = commands["export"], commands["plot"]
+    export.option("-o", "--output", default="model.safetensors", help="a path or URL (default: %(default)s)")
+    export.option("--ckpt_path", choices=["best", "last"], help="of a run (default: best, else last)")
+    export.option("--weights", choices=["ema", "raw"], help="(default: ema if the checkpoint has an average)")
+    plot.add_argument("runs", nargs="+", metavar="RUN_DIR")
+    plot.option("-o", "--output", default="curves.png", help="a path or URL (default: %(default)s)")
+    plot.option("-m", "--metric", action="append", default=[], help="a name, or a pattern such as 'val*'; repeatable")
+    plot.option("--log", action="store_true", help="a logarithmic y axis")
+    for command in commands.values():
+        command.option("--storage_options", metavar="JSON", help="for the fsspec filesystem")
+    return parser, commands
+
+
+def _split_overrides(words: Sequence[str], flags: Sequence[str]) -> tuple[list[str], list[Override]]:
     """The words that are left for the command's own `flags`, and the overrides in their order."""
     rest, overrides, pending = [], [], list(words)
     while pending:

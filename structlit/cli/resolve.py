@@ -15,9 +15,9 @@ from typing import Any
 
 import jsonargparse
 
+from structlit.cli.config import CLASS_PATH, INHERITED, Word
 from structlit.cli.signatures import Parameter, locate, parameters_of
 from structlit.cli.stored_config import WITHHELD, without_secrets
-from structlit.cli.words import CLASS_PATH, INHERITED, Word
 from structlit.errors import ConfigurationError, nearest, suggest, warn
 
 _SCALARS = (type(None), bool, int, float, str)

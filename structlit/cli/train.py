@@ -12,11 +12,10 @@ import torch
 
 from structlit.callbacks import Callback, PredictionWriter
 from structlit.cli import stored_config
-from structlit.cli.config import Config
+from structlit.cli.config import CLASS_PATH, Config
 from structlit.cli.config_file import dump
 from structlit.cli.experiment import Plan, make_plan
 from structlit.cli.resolve import build
-from structlit.cli.words import CLASS_PATH
 from structlit.devices.rng import seed_everything
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn

@@ -5,9 +5,9 @@ import torch
 import yaml
 from torch import nn
 
+from structlit.cli.config import Word
 from structlit.cli.config_file import dump, parse
 from structlit.cli.resolve import build, recipe, written
-from structlit.cli.words import Word
 from structlit.errors import StructlitWarning
 from tests.cli.project import HERE, Colour, Shape
 
