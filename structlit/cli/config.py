@@ -20,11 +20,11 @@ INHERITED = object()
 _CLASS_SECTIONS = ("model", "data", "optimizer", "lr_scheduler")
 
 
-class Word(str):
+class RawValue(str):
     """A value from the command line, which stays text if its argument takes only text: `--engine.run_dir 2024`."""
 
     @property
-    def meaning(self) -> Any:
+    def parsed(self) -> Any:
         if not self or any(character.isspace() for character in self):
             return str(self)
         try:
@@ -37,13 +37,13 @@ class Word(str):
         return value if is_null or isinstance(value, int | float) else str(self)
 
 
-def plain(value: Any) -> Any:
-    """`value`, with each Word read as YAML reads it."""
+def _parse_raw(value: Any) -> Any:
+    """`value`, with each RawValue read as YAML reads it."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: _parse_raw(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [plain(item) for item in value]
-    return value.meaning if isinstance(value, Word) else value
+        return [_parse_raw(item) for item in value]
+    return value.parsed if isinstance(value, RawValue) else value
 
 
 @dataclass
@@ -53,13 +53,13 @@ class Config:
     """Where and how the run was started, if this is the config that it stored."""
 
 
-def gather(arguments: argparse.Namespace, overrides: list[Override], options: dict[str, Any]) -> Config:
+def load_config(arguments: argparse.Namespace, overrides: list[Override], options: dict[str, Any]) -> Config:
     given: dict[str, Any] = {"engine": {"storage_options": options}} if options else {}
     # The credentials are needed to read the files, before the overrides have their turn.
     for override in overrides:
         if override.path[:2] == ("engine", "storage_options"):
             _apply(given, override)
-    remote = plain(given.get("engine", {}).get("storage_options"))
+    remote = _parse_raw(given.get("engine", {}).get("storage_options"))
     if not isinstance(remote, dict | None):
         raise ConfigurationError("engine.storage_options must be a mapping of options for the fsspec filesystem.")
 
@@ -70,7 +70,7 @@ def gather(arguments: argparse.Namespace, overrides: list[Override], options: di
         files.insert(0, stored_config.find(folder))
     for index, file in enumerate(files):
         sections = read_config(file)
-        origin = stored_config.take_origin(sections, file)
+        origin = stored_config.pop_origin(sections, file)
         sections = _sections(sections, file)
         if folder is not None and index == 0:
             config.origin = origin
@@ -99,11 +99,11 @@ def _sections(raw: dict[str, Any], file: Location) -> dict[str, Any]:
         if name == "engine" and not isinstance(value, dict | None):
             raise ConfigurationError(f"{key} is {value!r}, but it must hold the Engine's arguments by name.")
         if name != "engine" or value is not None:
-            sections[name] = _flatten(_spelt_out(name, value), name)
+            sections[name] = _flatten(_expand_class_name(name, value), name)
     return sections
 
 
-def _spelt_out(section: str, value: Any) -> Any:
+def _expand_class_name(section: str, value: Any) -> Any:
     return {CLASS_PATH: str(value)} if section in _CLASS_SECTIONS and isinstance(value, str) else value
 
 
@@ -135,9 +135,9 @@ def _apply(sections: dict[str, Any], override: Override) -> None:
     if override.text.lstrip().startswith(("[", "{")):
         value = _flatten(parse(override.text, f"--{name}"), name)
     else:
-        value = Word(override.text)
-    if len(path) == 1 and isinstance(value, Word):
-        value = None if value.meaning is None else _spelt_out(path[0], value)
+        value = RawValue(override.text)
+    if len(path) == 1 and isinstance(value, RawValue):
+        value = None if value.parsed is None else _expand_class_name(path[0], value)
     if path == ("engine",) and not isinstance(value, dict):
         raise ConfigurationError("--engine takes the Engine's arguments by name, as in --engine.max_epochs=3.")
     sections.update(_set(sections, path, value, override.appends, name))
@@ -148,7 +148,7 @@ def _set(node: Any, path: tuple[str, ...], value: Any, appends: bool, name: str)
     if not path:
         if not appends:
             return _merge(node, value)
-        before = node if isinstance(node, list) else [] if isinstance(plain(node), bool | None) else [node]
+        before = node if isinstance(node, list) else [] if isinstance(_parse_raw(node), bool | None) else [node]
         return before + (value if isinstance(value, list) else [value])
     key, rest = path[0], path[1:]
     if isinstance(node, list):

@@ -14,7 +14,7 @@ from structlit.utils.text import memory
 
 
 def export(url: str, output: str, choice: str | None, which: str | None, options: dict[str, Any]) -> None:
-    folder, file = _choose(open_source(url, options), choice), Location.of(output, options)
+    folder, file = _select_checkpoint(open_source(url, options), choice), Location.of(output, options)
     if not file.name.endswith(".safetensors"):
         raise ConfigurationError(f"export writes safetensors, but the output is {file}. End its name in .safetensors.")
     checkpoint = read_checkpoint(folder, weights_only=True)
@@ -23,14 +23,14 @@ def export(url: str, output: str, choice: str | None, which: str | None, options
     if which == "ema" and not averaged:
         raise ConfigurationError(f"{folder} holds no moving average. Train with the EMA callback, or drop --weights.")
     which = "ema" if averaged else "raw"
-    tensors = _own_tensors(state["state_dict"])
+    tensors = _unshared_tensors(state["state_dict"])
     metadata = {"format": "pt", "step": str(checkpoint.manifest.step), "weights": which}
     data = safetensors.torch.save(tensors, metadata)
     retrying(lambda: file.replace(data), "write", file, PATIENCE)
     print(f"Wrote the {which} weights of {folder} to {file}: {len(tensors)} tensors, {memory(len(data))}.")
 
 
-def _choose(source: Source, choice: str | None) -> Location:
+def _select_checkpoint(source: Source, choice: str | None) -> Location:
     listing = source.checkpoints
     damage = " ".join(why for _, why in listing.damaged)
     if not listing.committed:
@@ -52,7 +52,7 @@ def _choose(source: Source, choice: str | None) -> Location:
     raise CheckpointError(f"The checkpoint with the best {manifest.best['monitor']} is missing from {source.location}.")
 
 
-def _own_tensors(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _unshared_tensors(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
     """safetensors refuses shared memory, and a strict load needs every name, so a tied weight is written twice."""
     tensors, storages = {}, set()
     for name, value in weights.items():

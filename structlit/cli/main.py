@@ -35,13 +35,13 @@ def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
 
     options = storage_options(arguments.storage_options)
     if name in CONFIG_COMMANDS:
-        from structlit.cli.config import gather
+        from structlit.cli.config import load_config
 
         # Before torch, so that a malformed file is refused at once.
-        config = gather(arguments, overrides, options)
-        from structlit.cli.train import call
+        config = load_config(arguments, overrides, options)
+        from structlit.cli.train import run_command
 
-        call(arguments, config)
+        run_command(arguments, config)
     elif name == "export":
         from structlit.cli.export import export
 

@@ -58,19 +58,19 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse_arguments(words: list[str]) -> tuple[argparse.Namespace, list[Override]]:
+def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[Override]]:
     parser, commands = _parsers()
-    if not words or words[0].startswith("-"):
-        parser.parse_args(words[:1] or ["--help"])
-    if words[0] not in commands:
-        raise ConfigurationError(f"There is no command {words[0]!r}. {suggest(words[0], commands)}")
-    command = commands[words[0]]
-    rest, overrides = _split_overrides(words[1:], command.flags) if words[0] in CONFIG_COMMANDS else (words[1:], [])
-    arguments, unknown = command.parse_known_args(rest, argparse.Namespace(command=words[0]))
+    if not argv or argv[0].startswith("-"):
+        parser.parse_args(argv[:1] or ["--help"])
+    if argv[0] not in commands:
+        raise ConfigurationError(f"There is no command {argv[0]!r}. {suggest(argv[0], commands)}")
+    command = commands[argv[0]]
+    rest, overrides = _split_overrides(argv[1:], command.flags) if argv[0] in CONFIG_COMMANDS else (argv[1:], [])
+    arguments, unknown = command.parse_known_args(rest, argparse.Namespace(command=argv[0]))
     if unknown:
         flag = unknown[0].partition("=")[0]
         fix = suggest(flag, command.flags) if flag.startswith("-") else f"See `{command.prog} --help`."
-        raise ConfigurationError(f"{words[0]} does not take {flag!r}. {fix}")
+        raise ConfigurationError(f"{argv[0]} does not take {flag!r}. {fix}")
     return arguments, overrides
 
 
@@ -111,14 +111,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     return parser, commands
 
 
-def _split_overrides(words: Sequence[str], flags: Sequence[str]) -> tuple[list[str], list[Override]]:
-    """The words that are left for the command's own `flags`, and the overrides in their order."""
-    rest, overrides, pending = [], [], list(words)
+def _split_overrides(argv: Sequence[str], flags: Sequence[str]) -> tuple[list[str], list[Override]]:
+    """The arguments that are left for the command's own `flags`, and the overrides in their order."""
+    rest, overrides, pending = [], [], list(argv)
     while pending:
-        word = pending.pop(0)
-        flag, equals, text = word.partition("=")
+        argument = pending.pop(0)
+        flag, equals, text = argument.partition("=")
         if not flag.startswith("--") or flag in (*flags, "--help", "--"):
-            rest.append(word)
+            rest.append(argument)
             continue
         section, *path = flag[2:].removesuffix("+").split(".")
         if section not in (*SECTIONS, "trainer"):

@@ -43,7 +43,7 @@ def plot(urls: list[str], output: str, patterns: list[str], log: bool, options: 
         raise ConfigurationError(f"There are no metrics in {', '.join(empty)}. Give a folder with a metrics.jsonl.")
     if empty:
         warn(f"There are no metrics in {', '.join(empty)}.")
-    names = _chosen(runs, patterns)
+    names = _select_metrics(runs, patterns)
     picture = io.BytesIO()
     with rc_context(_STYLE):
         draw(runs, names, log).savefig(picture, format=kind, dpi=130)
@@ -61,7 +61,7 @@ def _labels(folders: list[Location]) -> list[str]:
     return [f"{label} ({index})" for index, label in enumerate(labels, 1)]
 
 
-def _chosen(runs: dict[str, Curves], patterns: list[str]) -> list[str]:
+def _select_metrics(runs: dict[str, Curves], patterns: list[str]) -> list[str]:
     known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
     names = [] if patterns else [name for name in known if name != "epoch"]
     for pattern in patterns:

@@ -15,8 +15,8 @@ from typing import Any
 
 import jsonargparse
 
-from structlit.cli.config import CLASS_PATH, INHERITED, Word
-from structlit.cli.signatures import Parameter, locate, parameters_of
+from structlit.cli.config import CLASS_PATH, INHERITED, RawValue
+from structlit.cli.signatures import Parameter, import_class, parameters_of
 from structlit.cli.stored_config import WITHHELD, without_secrets
 from structlit.errors import ConfigurationError, nearest, suggest, warn
 
@@ -25,11 +25,11 @@ _LISTS = (list, tuple, Sequence, collections.abc.Iterable, collections.abc.Colle
 _MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
 _VALUE_MODULES = ("torch", "jsonargparse.typing")
 """Their types, such as torch.dtype, are written as one word."""
-_IN_WORDS = {type(None): "null", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TYPE_DESCRIPTIONS = {type(None): "null", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass
-class Recipe:
+class ClassSpec:
     """A class or function with checked arguments."""
 
     class_path: str | None
@@ -49,41 +49,43 @@ class Converted:
     value: Any
 
 
-def build(value: Any) -> Any:
-    if isinstance(value, Recipe):
-        make = partial(value.target, **build(value.arguments), **build(value.unchecked))
+def instantiate(value: Any) -> Any:
+    if isinstance(value, ClassSpec):
+        make = partial(value.target, **instantiate(value.arguments), **instantiate(value.unchecked))
         return make if value.deferred else make()
     if isinstance(value, Converted):
         return value.value
     if isinstance(value, dict):
-        return {key: build(item) for key, item in value.items()}
-    return type(value)(map(build, value)) if type(value) in (list, tuple) else value
+        return {key: instantiate(item) for key, item in value.items()}
+    return type(value)(map(instantiate, value)) if type(value) in (list, tuple) else value
 
 
-def written(value: Any) -> Any:
+def to_config(value: Any) -> Any:
     """As a config says it, with the defaults that are plain values."""
-    if isinstance(value, Recipe):
-        arguments = written(value.arguments) | value.defaults
+    if isinstance(value, ClassSpec):
+        arguments = to_config(value.arguments) | value.defaults
         if value.class_path is None:
             return arguments
-        parts = {CLASS_PATH: value.class_path, "init_args": arguments, "dict_kwargs": written(value.unchecked)}
+        parts = {CLASS_PATH: value.class_path, "init_args": arguments, "dict_kwargs": to_config(value.unchecked)}
         return {key: part for key, part in parts.items() if part}
     if isinstance(value, Converted):
         return value.written
     if isinstance(value, dict):
-        return {key: written(item) for key, item in value.items()}
-    return [written(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: to_config(item) for key, item in value.items()}
+    return [to_config(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def recipe(spec: Any, where: str, base: type | None = None, positional: int = 0, also: Sequence[str] = ()) -> Recipe:
+def resolve_class(
+    spec: Any, where: str, base: type | None = None, positional: int = 0, also: Sequence[str] = ()
+) -> ClassSpec:
     """Check a `class_path` and its arguments. `also` are the keys that the caller has taken out, for suggestions."""
     if not isinstance(spec, dict) or CLASS_PATH not in spec:
         raise _without_class(spec, where)
-    path, target = locate(spec[CLASS_PATH], where)
+    path, target = import_class(spec[CLASS_PATH], where)
     if base is not None and isinstance(target, type) and not issubclass(target, base):
         raise ConfigurationError(f"{where} names {path}, which is no subclass of {base.__name__}.")
     given = {key: value for key, value in spec.items() if key != CLASS_PATH}
-    return dataclasses.replace(bind(target, given, where, positional, also), class_path=path)
+    return dataclasses.replace(bind_arguments(target, given, where, positional, also), class_path=path)
 
 
 def _without_class(spec: Any, where: str) -> ConfigurationError:
@@ -92,9 +94,9 @@ def _without_class(spec: Any, where: str) -> ConfigurationError:
     return ConfigurationError(f"{where} has no class_path. Name its class, as in {{class_path: module.Class}}.")
 
 
-def bind(
+def bind_arguments(
     target: Callable[..., Any], given: dict[Any, Any], where: str, positional: int = 0, also: Sequence[str] = ()
-) -> Recipe:
+) -> ClassSpec:
     parameters, open_ended = parameters_of(target, positional)
     name, given = getattr(target, "__name__", where), dict(given)
     inherited = given.pop(INHERITED, {})
@@ -119,26 +121,28 @@ def bind(
         and type(each.default) in _SCALARS
         and without_secrets(each.default, key) != WITHHELD
     }
-    return Recipe(None, target, arguments, defaults, check(unchecked, Any, f"{where}.dict_kwargs"), positional > 0)
+    return ClassSpec(
+        None, target, arguments, defaults, resolve_value(unchecked, Any, f"{where}.dict_kwargs"), positional > 0
+    )
 
 
 def _argument(value: Any, parameter: Parameter, where: str) -> Any:
-    meaning = value.meaning if isinstance(value, Word) else value
+    parsed = value.parsed if isinstance(value, RawValue) else value
     # A default need not fit its own hint, as in `width: int = None`, and a stored config spells it out.
-    if type(meaning) is type(parameter.default) and type(meaning) in _SCALARS and meaning == parameter.default:
-        return meaning
-    return check(value, parameter.hint, where)
+    if type(parsed) is type(parameter.default) and type(parsed) in _SCALARS and parsed == parameter.default:
+        return parsed
+    return resolve_value(value, parameter.hint, where)
 
 
-def check(value: Any, hint: Any, where: str) -> Any:
+def resolve_value(value: Any, hint: Any, where: str) -> Any:
     """`value` as `hint` takes it."""
     members = _members(hint)
     anything = Any in members or object in members
     # A number in quotes is a number, where text is not an option.
-    if isinstance(value, Word) or (isinstance(value, str) and not (anything or str in members)):
-        meaning = Word(value).meaning
-        is_number = type(meaning) in (int, float) and (int in members or float in members)
-        value = meaning if anything or is_number or type(meaning) in members else str(value)
+    if isinstance(value, RawValue) or (isinstance(value, str) and not (anything or str in members)):
+        parsed = RawValue(value).parsed
+        is_number = type(parsed) in (int, float) and (int in members or float in members)
+        value = parsed if anything or is_number or type(parsed) in members else str(value)
     if value == WITHHELD:
         raise ConfigurationError(f"{where} was not stored, as it may hold a credential. Pass --{where}=...")
     if isinstance(value, dict) and CLASS_PATH in value:
@@ -153,7 +157,7 @@ def check(value: Any, hint: Any, where: str) -> Any:
         return int(value)
     if isinstance(value, str) and all(part.isidentifier() for part in value.split(".")):
         if "." in value and any((typing.get_origin(member) or member) is Callable for member in members):
-            target = locate(value, where)[1]
+            target = import_class(value, where)[1]
             return (
                 _object({CLASS_PATH: value}, members, where) if isinstance(target, type) else Converted(value, target)
             )
@@ -175,20 +179,22 @@ def _is_open_class(hint: Any) -> bool:
     return hint.__module__.partition(".")[0] not in sys.stdlib_module_names and hint.__module__ not in _VALUE_MODULES
 
 
-def _object(spec: dict[Any, Any], members: list[Any], where: str) -> Recipe:
-    target = locate(spec[CLASS_PATH], where)[1]
+def _object(spec: dict[Any, Any], members: list[Any], where: str) -> ClassSpec:
+    target = import_class(spec[CLASS_PATH], where)[1]
     for member in members:
         # Callable[[Iterable], Optimizer] asks for a way to make an optimizer, Callable[[Tensor], Tensor] for a layer.
         if typing.get_origin(member) is Callable and typing.get_args(member):
             takes, gives = typing.get_args(member)
             made = tuple(filter(_is_open_class, _members(gives)))
             if isinstance(target, type) and _is_subclass(target, made):
-                return dataclasses.replace(recipe(spec, where, None, 0 if takes is ... else len(takes)), deferred=True)
+                return dataclasses.replace(
+                    resolve_class(spec, where, None, 0 if takes is ... else len(takes)), deferred=True
+                )
     classes = tuple(filter(_is_open_class, members))
     closed = all(member in (*classes, *_SCALARS) for member in members)
     if closed and not (classes and (not isinstance(target, type) or _is_subclass(target, classes))):
         raise ConfigurationError(f"{where} names {spec[CLASS_PATH]}, but it must be {_describe(members)}.")
-    return recipe(spec, where)
+    return resolve_class(spec, where)
 
 
 def _is_subclass(target: type, bases: tuple[type, ...]) -> bool:
@@ -201,14 +207,16 @@ def _container(value: dict[Any, Any] | list[Any], members: list[Any], where: str
     for member in members:
         kind, parts = typing.get_origin(member) or member, typing.get_args(member)
         if isinstance(value, dict) and isinstance(member, type) and dataclasses.is_dataclass(member):
-            return bind(member, value, where)
+            return bind_arguments(member, value, where)
         if member in (Any, object) or kind in (_MAPPINGS if isinstance(value, dict) else _LISTS):
             fixed = kind is tuple and parts and ... not in parts
             if fixed and len(parts) != len(value):
                 continue
             item_hint = Any if not parts else parts[-1] if isinstance(value, dict) else parts[0]
             try:
-                items = [check(value[key], parts[key] if fixed else item_hint, f"{where}.{key}") for key in keys]
+                items = [
+                    resolve_value(value[key], parts[key] if fixed else item_hint, f"{where}.{key}") for key in keys
+                ]
             except ConfigurationError as error:
                 failures.append(error)
                 continue
@@ -216,12 +224,14 @@ def _container(value: dict[Any, Any] | list[Any], members: list[Any], where: str
                 return tuple(items) if kind is tuple else items
             # JSON and the command line can only spell a key as text.
             whole = parts[:1] == (int,)
-            return dict(zip([check(Word(key), int, where) for key in keys] if whole else keys, items, strict=True))
+            return dict(
+                zip([resolve_value(RawValue(key), int, where) for key in keys] if whole else keys, items, strict=True)
+            )
         if isinstance(value, dict) and _is_open_class(member) and not issubclass(member, dict):
             failures.append(_without_class(value, where))
     if failures:
         raise failures[0]
-    return _convert(written(check(value, Any, where)), members, where)
+    return _convert(to_config(resolve_value(value, Any, where)), members, where)
 
 
 def _convert(value: Any, members: list[Any], where: str) -> Any:
@@ -263,7 +273,7 @@ def _describe(members: list[Any]) -> str:
         if choices := _choices(hint):
             return " or ".join(map(repr, choices))
         if isinstance(hint, type) and not typing.get_origin(hint):
-            return _IN_WORDS.get(hint, f"of type {hint.__name__}")
+            return _TYPE_DESCRIPTIONS.get(hint, f"of type {hint.__name__}")
         return f"of type {inspect.formatannotation(hint)}"
 
     return " or ".join(map(one, members))

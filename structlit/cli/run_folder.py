@@ -38,10 +38,10 @@ def storage_options(text: str | None) -> dict[str, Any]:
 def open_source(url: str, options: dict[str, Any]) -> Source:
     location = Location.of(url, options)
     location = location.parent if location.name == MANIFEST else location
-    return retrying(lambda: _look(location), "read", location, PATIENCE)
+    return retrying(lambda: _read_source(location), "read", location, PATIENCE)
 
 
-def _look(location: Location) -> Source:
+def _read_source(location: Location) -> Source:
     # A web server need not list its folders.
     names = {MANIFEST} if (location / MANIFEST).exists() else set(location.names())
     if names & _OF_A_RUN:

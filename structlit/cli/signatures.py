@@ -32,7 +32,7 @@ class Parameter:
     required: bool = False
 
 
-def locate(path: Any, where: str) -> tuple[str, Callable[..., Any]]:
+def import_class(path: Any, where: str) -> tuple[str, Callable[..., Any]]:
     """The class or function that `path` names, and its full path."""
     if not isinstance(path, str) or not all(part.isidentifier() for part in path.split(".")):
         raise ConfigurationError(f"{where} names {path!r}, which is no class path such as 'package.module.Class'.")
@@ -41,7 +41,7 @@ def locate(path: Any, where: str) -> tuple[str, Callable[..., Any]]:
     if not head or is_lightning:
         homes = {each: home for home in _SHORT_NAMES for each in importlib.import_module(home).__all__}
         if name in homes and not is_lightning:
-            return locate(f"{homes[name]}.{name}", where)
+            return import_class(f"{homes[name]}.{name}", where)
         match = nearest(name, homes)
         fix = f"Did you mean '{homes[match]}.{match}'?" if match else "Give its module too, as in 'tasks.Classifier'."
         problem = "is Lightning's" if is_lightning else "is not one of structlit's or torch.optim's"

@@ -33,7 +33,7 @@ def find(folder: Location) -> Location:
     return file
 
 
-def take_origin(sections: dict[str, Any], file: Location) -> Origin | None:
+def pop_origin(sections: dict[str, Any], file: Location) -> Origin | None:
     record = sections.pop("origin", None)
     if record is None:
         return None

@@ -14,8 +14,8 @@ from structlit.callbacks import Callback, PredictionWriter
 from structlit.cli import stored_config
 from structlit.cli.config import CLASS_PATH, Config
 from structlit.cli.config_file import dump
-from structlit.cli.experiment import Plan, make_plan
-from structlit.cli.resolve import build
+from structlit.cli.experiment import Experiment, resolve_experiment
+from structlit.cli.resolve import instantiate
 from structlit.devices.rng import seed_everything
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
@@ -28,19 +28,23 @@ from structlit.storage import Location, retrying
 from structlit.utils.text import printable
 
 
-def call(arguments: argparse.Namespace, config: Config) -> None:
+def run_command(arguments: argparse.Namespace, config: Config) -> None:
     _enter_project(config)
-    plan = make_plan(config.sections)
+    experiment = resolve_experiment(config.sections)
     if arguments.print_config:
-        print(dump(stored_config.without_secrets(plan.sections() | {"ckpt_path": plan.ckpt_path})), end="")
+        print(dump(stored_config.without_secrets(experiment.sections() | {"ckpt_path": experiment.ckpt_path})), end="")
     elif arguments.command in ("fit", "resume"):
-        _fit(plan, config.origin, resuming=arguments.command == "resume")
+        _fit(experiment, config.origin, resuming=arguments.command == "resume")
     elif arguments.command == "predict":
-        _predict(plan, arguments.output)
+        _predict(experiment, arguments.output)
     else:
-        engine = _make_engine(plan)
-        ckpt_path, module, data = _to_evaluate(plan, engine), plan.build_module(), build(plan.data)
-        _show(engine, getattr(engine, arguments.command)(module, datamodule=data, ckpt_path=ckpt_path))
+        engine = _make_engine(experiment)
+        ckpt_path, module, data = (
+            _checkpoint_to_evaluate(experiment, engine),
+            experiment.build_module(),
+            instantiate(experiment.data),
+        )
+        _print_metrics(engine, getattr(engine, arguments.command)(module, datamodule=data, ckpt_path=ckpt_path))
 
 
 def _enter_project(config: Config) -> None:
@@ -55,11 +59,11 @@ def _enter_project(config: Config) -> None:
         sys.path[0] = home
 
 
-def _make_engine(plan: Plan, *callbacks: Callback) -> Engine:
+def _make_engine(experiment: Experiment, *callbacks: Callback) -> Engine:
     """It comes before the module, which can take minutes to build, so that a bad setting is refused at once."""
-    if plan.seed is not None:
-        seed_everything(plan.seed)
-    settings = build(plan.engine.arguments)
+    if experiment.seed is not None:
+        seed_everything(experiment.seed)
+    settings = instantiate(experiment.engine.arguments)
     given = settings.get("callbacks") or []
     return Engine(**settings | {"callbacks": [*(given if isinstance(given, list) else [given]), *callbacks]})
 
@@ -75,35 +79,37 @@ class _StoreConfig(Callback):
             self.store()
 
 
-def _fit(plan: Plan, origin: stored_config.Origin | None, resuming: bool) -> None:
-    if plan.engine.arguments.get("fast_dev_run"):
-        engine, ckpt_path = _make_engine(plan), plan.ckpt_path
+def _fit(experiment: Experiment, origin: stored_config.Origin | None, resuming: bool) -> None:
+    if experiment.engine.arguments.get("fast_dev_run"):
+        engine, ckpt_path = _make_engine(experiment), experiment.ckpt_path
     else:
-        engine, ckpt_path = _open_run(plan, origin, resuming)
-    module, data = plan.build_module(), build(plan.data)
-    if plan.then_test:
+        engine, ckpt_path = _open_run(experiment, origin, resuming)
+    module, data = experiment.build_module(), instantiate(experiment.data)
+    if experiment.then_test:
         require_step(module, "test_step", "which then_test needs")
     result = engine.fit(module, datamodule=data, ckpt_path=ckpt_path)
-    if plan.then_test:
-        _show(engine, engine.test(module, datamodule=data, ckpt_path="best" if result.best_checkpoint else None))
+    if experiment.then_test:
+        _print_metrics(
+            engine, engine.test(module, datamodule=data, ckpt_path="best" if result.best_checkpoint else None)
+        )
 
 
-def _open_run(plan: Plan, origin: stored_config.Origin | None, resuming: bool) -> tuple[Engine, str | None]:
+def _open_run(experiment: Experiment, origin: stored_config.Origin | None, resuming: bool) -> tuple[Engine, str | None]:
     """The Engine and its `ckpt_path`, with the config stored or about to be."""
-    settings, ckpt_path = plan.engine.arguments, plan.ckpt_path
+    settings, ckpt_path = experiment.engine.arguments, experiment.ckpt_path
     if settings.get("run_dir") is None:
         if ckpt_path in ("auto", "last", "best"):
             raise ConfigurationError(f"ckpt_path is {ckpt_path!r}, which looks in engine.run_dir. Set that too.")
         settings["run_dir"] = new_run_dir()
-    engine = _make_engine(plan)
+    engine = _make_engine(experiment)
     found = survey_of(engine, engine._callbacks)
     began_from = origin.ckpt_path if origin else None
     if ckpt_path not in (None, "auto", "last", "best"):
         began_from = Location.of(str(ckpt_path)).url
     if resuming and ckpt_path is None:
-        ckpt_path = _to_resume(found, began_from)
+        ckpt_path = _checkpoint_to_resume(found, began_from)
     folder = locate(str(engine.run_dir), engine)
-    store = partial(stored_config.store, folder, plan.sections(), stored_config.Origin(os.getcwd(), began_from))
+    store = partial(stored_config.store, folder, experiment.sections(), stored_config.Origin(os.getcwd(), began_from))
     if resuming or found.holds_a_run:
         engine.callbacks = [*engine._callbacks, _StoreConfig(store)]
     elif engine.is_global_zero:
@@ -112,7 +118,7 @@ def _open_run(plan: Plan, origin: stored_config.Origin | None, resuming: bool) -
     return engine, ckpt_path
 
 
-def _to_resume(found: Survey, began_from: str | None) -> str:
+def _checkpoint_to_resume(found: Survey, began_from: str | None) -> str:
     if began_from is None or found.checkpoints.committed or found.checkpoints.damaged:
         return "auto"
     if began_from == stored_config.WITHHELD:
@@ -120,10 +126,10 @@ def _to_resume(found: Survey, began_from: str | None) -> str:
     return began_from
 
 
-def _to_evaluate(plan: Plan, engine: Engine) -> str | None:
+def _checkpoint_to_evaluate(experiment: Experiment, engine: Engine) -> str | None:
     """Unlike the Engine's own calls, a command has no trained module at hand, so it looks for a checkpoint."""
-    if plan.ckpt_path is not None:
-        return plan.ckpt_path
+    if experiment.ckpt_path is not None:
+        return experiment.ckpt_path
     if engine.run_dir is None or engine.fast_dev_run:
         warn(
             "There is no ckpt_path and no run folder to look in, so the module runs with the weights it is built with."
@@ -133,20 +139,24 @@ def _to_evaluate(plan: Plan, engine: Engine) -> str | None:
     return "best" if committed and committed[0][1].best else "last"
 
 
-def _show(engine: Engine, metrics: dict[str, float]) -> None:
+def _print_metrics(engine: Engine, metrics: dict[str, float]) -> None:
     # With the progress bar, the Engine has shown its own table.
     if engine.is_global_zero and not engine.enable_progress_bar:
         for name, value in metrics.items():
             print(f"{printable(name)}: {value}")
 
 
-def _predict(plan: Plan, output: str | None) -> None:
+def _predict(experiment: Experiment, output: str | None) -> None:
     name = "" if output is None else Location.of(output).name.lower()
     as_rows, as_tensors = name.endswith((".jsonl", ".json", ".csv")), name.endswith(".pt")
     if output is not None and not (as_rows or as_tensors):
         raise ConfigurationError(f"The output is {name!r}, but its name must end in .jsonl, .json, .csv or .pt.")
-    engine = _make_engine(plan, *([PredictionWriter(output)] if output and as_rows else []))
-    ckpt_path, module, data = _to_evaluate(plan, engine), plan.build_module(), build(plan.data)
+    engine = _make_engine(experiment, *([PredictionWriter(output)] if output and as_rows else []))
+    ckpt_path, module, data = (
+        _checkpoint_to_evaluate(experiment, engine),
+        experiment.build_module(),
+        instantiate(experiment.data),
+    )
     writers = [callback for callback in engine._callbacks if isinstance(callback, PredictionWriter)]
     hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
     if not (output or writers or any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks)):

@@ -5,9 +5,9 @@ import torch
 import yaml
 from torch import nn
 
-from structlit.cli.config import Word
+from structlit.cli.config import RawValue
 from structlit.cli.config_file import dump, parse
-from structlit.cli.resolve import build, recipe, written
+from structlit.cli.resolve import instantiate, resolve_class, to_config
 from structlit.errors import StructlitWarning
 from tests.cli.project import HERE, Colour, Shape
 
@@ -16,10 +16,10 @@ TYPED = f"fit --model {HERE}.Typed --print_config"
 
 def built(name, value):
     """An argument as the class gets it, which is also how it gets it from the stored config."""
-    first = recipe({"class_path": f"{HERE}.Typed", name: value}, "model")
-    again = recipe({"class_path": f"{HERE}.Typed", **parse(dump(written(first)), "")["init_args"]}, "model")
-    assert repr(build(first).hparams) == repr(build(again).hparams)
-    return build(first).hparams[name]
+    first = resolve_class({"class_path": f"{HERE}.Typed", name: value}, "model")
+    again = resolve_class({"class_path": f"{HERE}.Typed", **parse(dump(to_config(first)), "")["init_args"]}, "model")
+    assert repr(instantiate(first).hparams) == repr(instantiate(again).hparams)
+    return instantiate(first).hparams[name]
 
 
 @pytest.mark.parametrize(
@@ -28,25 +28,25 @@ def built(name, value):
         ("lr", 1, 1.0),
         ("lr", "1e-3", 0.001),
         ("steps", 1e5, 100000),
-        ("steps", Word("010"), 10),
-        ("name", Word("2024"), "2024"),
-        ("name", Word("no"), "no"),
-        ("name", Word("a: b #c"), "a: b #c"),
+        ("steps", RawValue("010"), 10),
+        ("name", RawValue("2024"), "2024"),
+        ("name", RawValue("no"), "no"),
+        ("name", RawValue("a: b #c"), "a: b #c"),
         ("name", "1e-3", "1e-3"),
-        ("flag", Word("True"), True),
+        ("flag", RawValue("True"), True),
         ("limit", 1, 1),
-        ("limit", Word("1.0"), 1.0),
-        ("limit", Word("null"), None),
+        ("limit", RawValue("1.0"), 1.0),
+        ("limit", RawValue("null"), None),
         ("sizes", [1, 2.0], [1, 2]),
         ("pair", [1, 0.5], (1.0, 0.5)),
         ("weights", {"1": 2, 3: 4}, {1: 2.0, 3: 4.0}),
         ("mode", "sum", "sum"),
         ("colour", "green", Colour.green),
         ("folder", "données", Path("données")),
-        ("folder", Word("2024"), Path("2024")),
+        ("folder", RawValue("2024"), Path("2024")),
         ("shape", {"depth": 3}, Shape(3, 0.5)),
         ("activation", "torch.tanh", torch.tanh),
-        ("untyped", Word("1e-3"), 0.001),
+        ("untyped", RawValue("1e-3"), 0.001),
         ("untyped", {"a": [1, "b"]}, {"a": [1, "b"]}),
         ("unknown", 3, 3),
         ("sloppy", None, None),
@@ -64,7 +64,7 @@ def test_objects_nest_at_any_depth():
         "make": {"class_path": "Adam", "lr": 0.5},
         "activation": {"class_path": "torch.nn.Tanh"},
     }
-    hparams = build(recipe({"class_path": f"{HERE}.Typed", **arguments}, "model")).hparams
+    hparams = instantiate(resolve_class({"class_path": f"{HERE}.Typed", **arguments}, "model")).hparams
     assert (type(hparams.backbone), type(hparams.activation)) == (nn.Identity, nn.Tanh)
     optimizer = hparams.make(hparams.untyped["layers"][0].parameters())
     assert (type(optimizer), optimizer.defaults["lr"]) == (torch.optim.Adam, 0.5)
@@ -151,7 +151,9 @@ def test_another_class_keeps_the_arguments_that_it_takes(shell):
 
 
 def test_arguments_follow_kwargs_to_the_parent_class():
-    assert build(recipe({"class_path": f"{HERE}.Forwarding", "depth": 1, "lr": 2}, "model")).hparams.lr == 2.0
+    assert (
+        instantiate(resolve_class({"class_path": f"{HERE}.Forwarding", "depth": 1, "lr": 2}, "model")).hparams.lr == 2.0
+    )
     spec = {"class_path": "structlit.DataModule.from_datasets", "train_dataset": [1, 2, 3], "batch_size": 2}
-    data = build(recipe(spec | {"dict_kwargs": {"drop_last": True}}, "data"))
+    data = instantiate(resolve_class(spec | {"dict_kwargs": {"drop_last": True}}, "data"))
     assert len(data.train_dataloader()) == 1
