@@ -1,7 +1,5 @@
 """`export`."""
 
-from typing import Any
-
 import safetensors.torch
 import torch
 
@@ -11,9 +9,10 @@ from structlit.cli.run_folder import PATIENCE, Source, open_source
 from structlit.errors import CheckpointError, ConfigurationError, warn
 from structlit.storage import Location, retrying
 from structlit.utils.text import memory
+from structlit.utils.types import StateDict
 
 
-def export(url: str, output: str, choice: str | None, which: str | None, options: dict[str, Any]) -> None:
+def export(url: str, output: str, choice: str | None, which: str | None, options: dict[str, object]) -> None:
     folder, file = _select_checkpoint(open_source(url, options), choice), Location.of(output, options)
     if not file.name.endswith(".safetensors"):
         raise ConfigurationError(f"export writes safetensors, but the output is {file}. End its name in .safetensors.")
@@ -52,7 +51,7 @@ def _select_checkpoint(source: Source, choice: str | None) -> Location:
     raise CheckpointError(f"The checkpoint with the best {manifest.best['monitor']} is missing from {source.location}.")
 
 
-def _unshared_tensors(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _unshared_tensors(weights: StateDict) -> dict[str, torch.Tensor]:
     """safetensors refuses shared memory, and a strict load needs every name, so a tied weight is written twice."""
     tensors, storages = {}, set()
     for name, value in weights.items():

@@ -2,11 +2,12 @@
 
 import json
 import math
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from structlit.checkpoint.folder import read_file
+from structlit.checkpoint.folder import Listing, read_file
 from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.cli.run_folder import PATIENCE, Source, open_source, read_curves
 from structlit.errors import DamagedCheckpointError
@@ -18,73 +19,92 @@ from structlit.utils.text import memory, printable, table
 _table = partial(table, indent="")
 
 
-def inspect(url: str, options: dict[str, Any], as_json: bool) -> None:
-    facts = _facts(open_source(url, options))
-    print(json.dumps(facts, indent=1) if as_json else "\n\n".join(filter(None, _paragraphs(facts))))
+def inspect(url: str, options: dict[str, object], as_json: bool) -> None:
+    source = open_source(url, options)
+    text = json.dumps(_as_json(source), indent=1) if as_json else "\n\n".join(filter(None, _as_text(source)))
+    print(text, flush=True)
 
 
-def _facts(source: Source) -> dict[str, Any]:
-    listing, location = source.checkpoints, source.location
-    best = (listing.committed[0][1].best or {}).get("sequence") if listing.committed else None
-    facts: dict[str, Any] = {
-        "location": str(location),
-        "checkpoints": [_checkpoint(folder, manifest, best) for folder, manifest in listing.committed],
+def _as_json(source: Source) -> dict[str, object]:
+    listing = source.checkpoints
+    names = ("step", "epoch", "created", "seed", "world_size", "strategy", "weights_only", "structlit_version")
+    facts: dict[str, object] = {
+        "location": str(source.location),
+        "checkpoints": [
+            {
+                "name": folder.name,
+                "location": str(folder),
+                "best": _is_best(manifest, listing),
+                "monitor": manifest.best["monitor"] if manifest.best else None,
+                **{name: getattr(manifest, name) for name in names},
+                "metrics": {name: json_number(value) for name, value in manifest.metrics.items()},
+                "files": _file_sizes(manifest),
+            }
+            for folder, manifest in listing.committed
+        ],
         "damaged": [why for _, why in listing.damaged],
         "unfinished": [str(folder) for folder in listing.unfinished],
     }
     if source.is_run:
-        report = retrying(lambda: read_report(location), "read", location, PATIENCE)
-        status = "unknown" if report is None else report["status"]
-        facts["status"] = "killed" if report and status == "running" and not is_live(report) else status
-        facts["report"] = report
-        facts["metrics"] = {name: _extremes(curve) for name, curve in read_curves(location).items() if name != "epoch"}
+        facts["status"], facts["report"] = _read_status(source.location)
+        facts["metrics"] = _summarize_metrics(source.location)
     return facts
 
 
-def _checkpoint(folder: Location, manifest: Manifest, best: int | None) -> dict[str, Any]:
-    names = ("step", "epoch", "created", "seed", "world_size", "strategy", "weights_only", "structlit_version")
-    return {
-        "name": folder.name,
-        "location": str(folder),
-        "best": manifest.sequence == best,
-        "monitor": (manifest.best or {}).get("monitor"),
-        **{name: getattr(manifest, name) for name in names},
-        "metrics": {name: json_number(value) for name, value in manifest.metrics.items()},
-        "files": {name: receipt["size"] for name, receipt in manifest.files.items()},
-    }
-
-
-def _extremes(curve: list[tuple[int, float]]) -> dict[str, Any]:
-    numbers = [value for _, value in curve if not math.isnan(value)] or [math.nan]
-    values = {"last": curve[-1][1], "min": min(numbers), "max": max(numbers)}
-    return {name: json_number(value) for name, value in values.items()} | {"step": curve[-1][0]}
-
-
-def _paragraphs(facts: dict[str, Any]) -> list[str]:
-    checkpoints = facts["checkpoints"]
-    problems = [f"Damaged: {why}" for why in facts["damaged"]] + [f"Unfinished: {url}" for url in facts["unfinished"]]
+def _as_text(source: Source) -> list[str]:
+    listing = source.checkpoints
+    problems = [f"Damaged: {why}" for _, why in listing.damaged] + [f"Unfinished: {url}" for url in listing.unfinished]
     trouble = "\n".join(map(printable, problems))
-    if "status" not in facts:
-        return [*(_one_checkpoint(checkpoints[0]) if len(checkpoints) == 1 else [_listing(checkpoints)]), trouble]
-    rows = [
-        (name, *(_number(each[key]) for key in ("last", "min", "max")), each["step"])
-        for name, each in facts["metrics"].items()
-    ]
-    metrics = _table([("metric", "last", "min", "max", "last step"), *rows]) if rows else "No metrics yet."
-    return [_table(_overview(facts)), _listing(checkpoints), trouble, metrics]
+    if source.is_run:
+        return [_run_table(source.location), _checkpoints_table(listing), trouble, _metrics_table(source.location)]
+    if len(listing.committed) == 1:
+        return [*_manifest_tables(*listing.committed[0]), trouble]
+    return [_checkpoints_table(listing), trouble]
 
 
-def _overview(facts: dict[str, Any]) -> list[tuple[str, object]]:
-    report, status = facts["report"], facts["status"]
+def _read_status(run: Location) -> tuple[str, Mapping[str, Any] | None]:
+    """The run's status and its report."""
+    report = retrying(lambda: read_report(run), "read", run, PATIENCE)
     if report is None:
-        return [("run", facts["location"]), ("status", "unknown: there is no report.json")]
+        return "unknown", None
+    return "killed" if report["status"] == "running" and not is_live(report) else report["status"], report
+
+
+def _summarize_metrics(run: Location) -> dict[str, dict[str, float | str]]:
+    summary = {}
+    for name, curve in read_curves(run).items():
+        if name != "epoch":
+            step, last = curve[-1]
+            numbers = [value for _, value in curve if not math.isnan(value)] or [math.nan]
+            values = {"last": last, "min": min(numbers), "max": max(numbers), "step": step}
+            summary[name] = {key: json_number(value) for key, value in values.items()}
+    return summary
+
+
+def _is_best(manifest: Manifest, listing: Listing) -> bool:
+    best = listing.committed[0][1].best
+    return bool(best and best["sequence"] == manifest.sequence)
+
+
+def _file_sizes(manifest: Manifest) -> dict[str, int]:
+    return {name: receipt["size"] for name, receipt in manifest.files.items()}
+
+
+def _total_size(manifest: Manifest) -> str:
+    return memory(sum(_file_sizes(manifest).values()))
+
+
+def _run_table(run: Location) -> str:
+    status, report = _read_status(run)
+    if report is None:
+        return _table([("run", run), ("status", "unknown: there is no report.json")])
     why = (
         f"no sign of life since {report['updated']}" if status == "killed" else report["error"] or report["stop_reason"]
     )
     planned = f" of {report['planned_steps']}" if report["planned_steps"] else ""
     total, train = (timedelta(seconds=round(report["times"][name])) for name in ("total", "train"))
     rows: list[tuple[str, object]] = [
-        ("run", facts["location"]),
+        ("run", run),
         ("status", f"{status} ({why})" if why else status),
         ("steps", f"{report['steps']}{planned}"),
         ("epochs", report["epochs"]),
@@ -94,31 +114,36 @@ def _overview(facts: dict[str, Any]) -> list[tuple[str, object]]:
     ]
     if best := report["best"]:
         rows.append(("best", f"{best['monitor']} {_number(best['score'])} at step {best['step']}"))
-    return rows
+    return _table(rows)
 
 
-def _listing(checkpoints: list[dict[str, Any]]) -> str:
+def _metrics_table(run: Location) -> str:
+    rows = [
+        (name, _number(each["last"]), _number(each["min"]), _number(each["max"]), each["step"])
+        for name, each in _summarize_metrics(run).items()
+    ]
+    return _table([("metric", "last", "min", "max", "last step"), *rows]) if rows else "No metrics yet."
+
+
+def _checkpoints_table(listing: Listing) -> str:
     rows = []
-    for index, each in enumerate(checkpoints):
-        marks = {"last": index == 0, "best": each["best"], "weights only": each["weights_only"]}
-        score = each["metrics"].get(each["monitor"])
-        shown = "" if score is None else f"{each['monitor']} {_number(score)}"
-        size, notes = memory(sum(each["files"].values())), ", ".join(name for name, on in marks.items() if on)
-        rows.append((each["name"], each["step"], each["epoch"], size, shown, notes))
+    for index, (folder, manifest) in enumerate(listing.committed):
+        marks = {"last": index == 0, "best": _is_best(manifest, listing), "weights only": manifest.weights_only}
+        monitor = manifest.best["monitor"] if manifest.best else None
+        score = f"{monitor} {_number(manifest.metrics[monitor])}" if monitor in manifest.metrics else ""
+        notes = ", ".join(name for name, on in marks.items() if on)
+        rows.append((folder.name, manifest.step, manifest.epoch, _total_size(manifest), score, notes))
     return _table([("checkpoint", "step", "epoch", "size", "score", ""), *rows]) if rows else "No whole checkpoint."
 
 
-def _one_checkpoint(checkpoint: dict[str, Any]) -> list[str]:
-    overview = [
-        ("checkpoint", checkpoint["location"]),
-        *((name, checkpoint[name]) for name in ("step", "epoch", "created", "seed", "strategy", "world_size")),
-        ("holds", "weights only" if checkpoint["weights_only"] else "all that is needed to resume"),
-    ]
-    files = [*checkpoint["files"].items(), ("total", sum(checkpoint["files"].values()))]
-    metrics = [(name, _number(value)) for name, value in checkpoint["metrics"].items()]
+def _manifest_tables(folder: Location, manifest: Manifest) -> list[str]:
+    names = ("step", "epoch", "created", "seed", "strategy", "world_size")
+    holds = "weights only" if manifest.weights_only else "all that is needed to resume"
+    files = [(name, memory(size)) for name, size in _file_sizes(manifest).items()]
+    metrics = [(name, _number(value)) for name, value in manifest.metrics.items()]
     return [
-        _table(overview),
-        _table([("file", "size"), *((name, memory(size)) for name, size in files)]),
+        _table([("checkpoint", folder), *((name, getattr(manifest, name)) for name in names), ("holds", holds)]),
+        _table([("file", "size"), *files, ("total", _total_size(manifest))]),
         _table([("metric", "value"), *metrics]) if metrics else "",
     ]
 
@@ -127,7 +152,7 @@ def _number(value: float | str) -> str:
     return f"{float(value):.6g}"
 
 
-def verify(url: str, options: dict[str, Any]) -> bool:
+def verify(url: str, options: dict[str, object]) -> bool:
     """Whether there is a checkpoint, and every file of every checkpoint is as it was written."""
     source = open_source(url, options)
     listing = source.checkpoints
@@ -142,8 +167,7 @@ def verify(url: str, options: dict[str, Any]) -> bool:
         for fault in faults:
             _print_verdict("DAMAGED", fault)
         if not faults:
-            size = memory(sum(receipt["size"] for receipt in manifest.files.values()))
-            _print_verdict("ok", f"{folder.name} ({len(manifest.files)} files, {size})")
+            _print_verdict("ok", f"{folder.name} ({len(manifest.files)} files, {_total_size(manifest)})")
         whole, damaged = whole + (not faults), damaged + bool(faults)
     for _, why in listing.damaged:
         _print_verdict("DAMAGED", why)

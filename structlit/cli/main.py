@@ -1,19 +1,18 @@
 """The entry point: runs a command and gives its exit status."""
 
 import argparse
+import contextlib
 import importlib.util
+import json
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from structlit.cli.parser import CONFIG_COMMANDS, Override, parse_arguments
 from structlit.errors import ConfigurationError, StructlitError
 
-_NEEDS = {"export": ["safetensors"], "plot": ["matplotlib"]} | {
-    name: ["jsonargparse", "yaml"] for name in CONFIG_COMMANDS
-}
+_NEEDS = {"export": ["safetensors"], "plot": ["matplotlib"]} | dict.fromkeys(CONFIG_COMMANDS, ("jsonargparse", "yaml"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,9 +30,7 @@ def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
     name = arguments.command
     if missing := [package for package in _NEEDS.get(name, []) if importlib.util.find_spec(package) is None]:
         raise ConfigurationError(f"{name} needs {missing[0]}, which is missing. Install structlit's cli extra.")
-    from structlit.cli.run_folder import storage_options
-
-    options = storage_options(arguments.storage_options)
+    options = _storage_options(arguments.storage_options)
     if name in CONFIG_COMMANDS:
         from structlit.cli.config import load_config
 
@@ -51,20 +48,22 @@ def _run(arguments: argparse.Namespace, overrides: list[Override]) -> int:
 
         plot(arguments.runs, arguments.output, arguments.metric, arguments.log, options)
     else:
-        return _report(arguments, options)
+        from structlit.cli.inspection import inspect, verify
+
+        try:
+            if name == "verify":
+                return 0 if verify(arguments.source, options) else 1
+            inspect(arguments.source, options, arguments.json)
+        except BrokenPipeError:
+            # The reader, such as `head`, has left. Python would flush into the same pipe again on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + 13
     return 0
 
 
-def _report(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
-    from structlit.cli.inspection import inspect, verify
-
-    try:
-        if arguments.command == "verify":
-            return 0 if verify(arguments.source, options) else 1
-        inspect(arguments.source, options, arguments.json)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would flush into the same pipe again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + 13
-    return 0
+def _storage_options(text: str | None) -> dict[str, object]:
+    with contextlib.suppress(ValueError):
+        if isinstance(options := json.loads(text or "{}"), dict):
+            return options
+    # The text itself may hold a secret.
+    raise ConfigurationError("""--storage_options must be a JSON object, as in '{"anon": true}'.""")

@@ -4,64 +4,60 @@ import fnmatch
 import io
 import math
 import os
-from typing import Any
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from structlit.cli.run_folder import PATIENCE, read_curves
+from structlit.cli.run_folder import PATIENCE, Curve, read_curves
 from structlit.errors import ConfigurationError, suggest, warn
 from structlit.storage import Location, retrying
 from structlit.utils.text import printable
 
-Curves = dict[str, list[tuple[int, float]]]
 _MOST_PANELS = 24
-# Names are the user's text, and a "$" in one would start a formula.
-_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
-class _PlainLogLabels(LogFormatter):
+class _DecimalLogFormatter(LogFormatter):
     """0.6 where matplotlib would write 6e-01."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         return super().__call__(x, pos) and f"{x:g}"
 
 
-def plot(urls: list[str], output: str, patterns: list[str], log: bool, options: dict[str, Any]) -> None:
+def plot(urls: list[str], output: str, patterns: list[str], log: bool, options: dict[str, object]) -> None:
     file = Location.of(output, options)
     kind = os.path.splitext(file.name)[1][1:].lower()
     if kind not in ("png", "svg", "pdf"):
         raise ConfigurationError(f"The output is {file}, but its name must end in .png, .svg or .pdf.")
-    folders = list(dict.fromkeys(Location.of(url, options) for url in urls))
-    runs = {label: read_curves(folder) for label, folder in zip(_labels(folders), folders, strict=True)}
-    empty = [
-        str(folder) for folder, curves in zip(folders, runs.values(), strict=True) if not curves.keys() - {"epoch"}
-    ]
+    folders = _by_label(list(dict.fromkeys(Location.of(url, options) for url in urls)))
+    runs = {label: read_curves(folder) for label, folder in folders.items()}
+    empty = [str(folders[label]) for label, curves in runs.items() if not curves.keys() - {"epoch"}]
     if len(empty) == len(runs):
         raise ConfigurationError(f"There are no metrics in {', '.join(empty)}. Give a folder with a metrics.jsonl.")
     if empty:
         warn(f"There are no metrics in {', '.join(empty)}.")
     names = _select_metrics(runs, patterns)
     picture = io.BytesIO()
-    with rc_context(_STYLE):
+    # Names are the user's text, and a "$" in one would start a formula.
+    with rc_context({"text.parse_math": False, "text.usetex": False}):
         draw(runs, names, log).savefig(picture, format=kind, dpi=130)
     retrying(lambda: file.replace(picture.getvalue()), "write", file, PATIENCE)
     print(f"Drew {', '.join(map(printable, names))} to {file}.")
 
 
-def _labels(folders: list[Location]) -> list[str]:
-    """The fewest last parts of the paths that tell them apart."""
+def _by_label(folders: list[Location]) -> dict[str, Location]:
+    """The labels are the fewest last parts of the paths that tell them apart."""
     paths = [str(folder).replace(os.sep, "/").split("/") for folder in folders]
     for count in range(1, max(map(len, paths)) + 1):
         labels = ["/".join(path[-count:]) for path in paths]
         if len(set(labels)) == len(labels):
-            return labels
-    return [f"{label} ({index})" for index, label in enumerate(labels, 1)]
+            return dict(zip(labels, folders, strict=True))
+    return {f"{labels[index]} ({index + 1})": folder for index, folder in enumerate(folders)}
 
 
-def _select_metrics(runs: dict[str, Curves], patterns: list[str]) -> list[str]:
+def _select_metrics(runs: dict[str, dict[str, Curve]], patterns: list[str]) -> list[str]:
     known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
     names = [] if patterns else [name for name in known if name != "epoch"]
     for pattern in patterns:
@@ -74,40 +70,39 @@ def _select_metrics(runs: dict[str, Curves], patterns: list[str]) -> list[str]:
     return names[:_MOST_PANELS]
 
 
-def draw(runs: dict[str, Curves], names: list[str], log: bool) -> Figure:
+def draw(runs: dict[str, dict[str, Curve]], names: list[str], log: bool) -> Figure:
     """A panel for each metric, and a colour for each run."""
     columns = len(names) if len(names) < 4 else 2 if len(names) == 4 else 3 if len(names) < 10 else 4
     rows, per_line = math.ceil(len(names) / columns), min(len(runs), columns + 1)
     size = (max(4.2 * columns, 6), 3.1 * rows + 0.3 * math.ceil(len(runs) / per_line))
     figure = Figure(figsize=size, layout="constrained")
-    styles: list[dict[str, Any]] = [
-        {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]} for index in range(len(runs))
-    ]
+    handles = [Line2D([], [], color=f"C{n % 10}", linestyle=("-", "--", ":")[n // 10 % 3]) for n in range(len(runs))]
     last_step = max(step for curves in runs.values() for name in names for step, _ in curves.get(name, [])) or 1
     for number, name in enumerate(names, 1):
         panel = figure.add_subplot(rows, columns, number, title=printable(name), xlabel="step")
-        for curves, style in zip(runs.values(), styles, strict=True):
-            _draw_curve(panel, curves.get(name, []), style)
+        for curves, handle in zip(runs.values(), handles, strict=True):
+            _draw_curve(panel, curves.get(name, []), handle)
         if log and any(value > 0 for curves in runs.values() for _, value in curves.get(name, [])):
             panel.set_yscale("log")
             panel.yaxis.set_major_formatter("{x:g}")
-            panel.yaxis.set_minor_formatter(_PlainLogLabels())
+            panel.yaxis.set_minor_formatter(_DecimalLogFormatter())
         panel.set_xlim(-0.02 * last_step, 1.03 * last_step)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.grid(alpha=0.25)
-    handles = [Line2D([], [], **style) for style in styles]
+        panel.spines[["top", "right"]].set_visible(False)
     figure.legend(handles, list(map(printable, runs)), loc="outside upper center", ncols=per_line, frameon=False)
     return figure
 
 
-def _draw_curve(panel: Any, curve: list[tuple[int, float]], style: dict[str, Any]) -> None:
+def _draw_curve(panel: Axes, curve: Curve, handle: Line2D) -> None:
+    """In the colour and line style of the legend's `handle`."""
     if not curve:
         return
     steps, values = zip(*sorted(curve, key=lambda point: point[0]), strict=True)
-    dense = len(curve) > 40
-    panel.plot(steps, values, marker="" if dense else "o", markersize=3.5, linewidth=1 if dense else 1.5, **style)
+    marker, width = ("", 1.0) if len(curve) > 40 else ("o", 1.5)
+    color, style = handle.get_color(), handle.get_linestyle()
+    panel.plot(steps, values, color=color, linestyle=style, linewidth=width, marker=marker, markersize=3.5)
     # A line just ends at a NaN, which would hide where a run diverged.
     if broken := [step for step, value in curve if not math.isfinite(value)]:
-        top = panel.get_xaxis_transform()
-        panel.plot(broken, [0.97] * len(broken), "x", color=style["color"], transform=top)
+        panel.plot(broken, [0.97] * len(broken), "x", color=color, transform=panel.get_xaxis_transform())

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from structlit.checkpoint.folder import Listing, list_checkpoints
 from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
@@ -11,8 +10,10 @@ from structlit.run.report import read_report
 from structlit.storage import Location, read_appended, retrying
 from structlit.storage.layout import CHECKPOINTS, METRICS, REPORT, RUN_FILE, STORED_CONFIG
 
+Curve = list[tuple[int, float]]
+"""A metric's steps and values."""
 PATIENCE = 15.0
-_OF_A_RUN = {RUN_FILE, CHECKPOINTS, STORED_CONFIG, METRICS, f"{METRICS}.parts", REPORT}
+_RUN_FILES = {RUN_FILE, CHECKPOINTS, STORED_CONFIG, METRICS, f"{METRICS}.parts", REPORT}
 
 
 @dataclass
@@ -24,18 +25,7 @@ class Source:
     checkpoints: Listing
 
 
-def storage_options(text: str | None) -> dict[str, Any]:
-    try:
-        options = json.loads(text or "{}")
-    except ValueError:
-        options = None
-    if not isinstance(options, dict):
-        # The text itself may hold a secret.
-        raise ConfigurationError("""--storage_options must be a JSON object, as in '{"anon": true}'.""")
-    return options
-
-
-def open_source(url: str, options: dict[str, Any]) -> Source:
+def open_source(url: str, options: dict[str, object]) -> Source:
     location = Location.of(url, options)
     location = location.parent if location.name == MANIFEST else location
     return retrying(lambda: _read_source(location), "read", location, PATIENCE)
@@ -44,7 +34,7 @@ def open_source(url: str, options: dict[str, Any]) -> Source:
 def _read_source(location: Location) -> Source:
     # A web server need not list its folders.
     names = {MANIFEST} if (location / MANIFEST).exists() else set(location.names())
-    if names & _OF_A_RUN:
+    if names & _RUN_FILES:
         return Source(location, True, _checkpoints_of(location))
     listing = Listing()
     try:
@@ -75,10 +65,9 @@ def _checkpoints_of(run: Location) -> Listing:
     return listing
 
 
-def read_curves(run: Location) -> dict[str, list[tuple[int, float]]]:
-    """Each metric's steps and values."""
+def read_curves(run: Location) -> dict[str, Curve]:
     file = run / METRICS
-    curves: dict[str, list[tuple[int, float]]] = {}
+    curves: dict[str, Curve] = {}
     data = retrying(lambda: read_appended(file), "read", file, PATIENCE)
     # What follows the last newline is a line that is being written, or that a kill has cut.
     for number, line in enumerate(data.split(b"\n")[:-1], 1):
