@@ -5,16 +5,13 @@ import inspect
 import pkgutil
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from inspect import Parameter
 from types import SimpleNamespace
-from typing import Any
 
 import jsonargparse
 
 from structlit.errors import ConfigurationError, nearest
 
-NO_DEFAULT = object()
-"""Not `inspect`'s own marker, which Python 3.10 refuses as a field's default."""
 _SHORT_NAMES = (
     "structlit.callbacks",
     "structlit.loggers",
@@ -25,14 +22,7 @@ _SHORT_NAMES = (
 )
 
 
-@dataclass(frozen=True)
-class Parameter:
-    hint: Any = Any
-    default: Any = NO_DEFAULT
-    required: bool = False
-
-
-def import_class(path: Any, where: str) -> tuple[str, Callable[..., Any]]:
+def import_class(path: object, where: str) -> tuple[str, Callable[..., object]]:
     """The class or function that `path` names, and its full path."""
     if not isinstance(path, str) or not all(part.isidentifier() for part in path.split(".")):
         raise ConfigurationError(f"{where} names {path!r}, which is no class path such as 'package.module.Class'.")
@@ -52,8 +42,8 @@ def import_class(path: Any, where: str) -> tuple[str, Callable[..., Any]]:
     return path, found
 
 
-def _import(path: str, where: str) -> Any:
-    owner: Any = None
+def _import(path: str, where: str) -> object:
+    owner: object = None
     parts = path.split(".")
     for count, part in enumerate(parts, 1):
         name, is_package = ".".join(parts[:count]), owner is None or hasattr(owner, "__path__")
@@ -63,7 +53,7 @@ def _import(path: str, where: str) -> Any:
                 owner = importlib.import_module(name)
                 continue
             except ModuleNotFoundError as error:
-                # Any other name is that of an import in the user's own code.
+                # object other name is that of an import in the user's own code.
                 if error.name != name:
                     raise
         if owner is None or not hasattr(owner, part):
@@ -79,47 +69,45 @@ def _import(path: str, where: str) -> Any:
     return owner
 
 
-def parameters_of(target: Callable[..., Any], positional: int = 0) -> tuple[dict[str, Parameter], bool]:
+def parameters_of(target: Callable[..., object], positional: int = 0) -> tuple[dict[str, Parameter], bool]:
     """What `target` takes by name after its first `positional` arguments, and whether it has `**kwargs`."""
-    is_class = inspect.isclass(target)
-    own_init = is_class and target.__init__ is not object.__init__
-    found, open_ended = _declared(target.__init__, positional + 1) if own_init else _declared(target, positional)
+    bases = target.__mro__ if isinstance(target, type) else ()
+    inits = [base.__init__ for base in bases if base.__init__ is not object.__init__]  # type: ignore[misc]
+    found, open_ended = _declared(inits[0], positional + 1) if inits else _declared(target, positional)
     if open_ended:
-        inherited: dict[str, Parameter] = {}
-        for base in reversed(target.__mro__ if isinstance(target, type) else ()):
-            inherited |= _declared(base.__init__, 1)[0]  # type: ignore[misc]
+        hints = {name: each.annotation for init in reversed(inits) for name, each in _declared(init, 1)[0].items()}
         for name in _forwarded(target)[positional:]:
-            found.setdefault(name, Parameter(inherited.get(name, Parameter()).hint))
+            # The class that forwards an argument may also supply it, so it is optional, with an unknown default.
+            forwarded = Parameter(name, Parameter.KEYWORD_ONLY, default=..., annotation=hints.get(name, object))
+            found.setdefault(name, forwarded)
     return found, open_ended
 
 
-def _declared(function: Any, skip: int) -> tuple[dict[str, Parameter], bool]:
+def _declared(function: Callable[..., object], skip: int) -> tuple[dict[str, Parameter], bool]:
     try:
         listed = list(inspect.signature(function).parameters.values())
     except ValueError:
         return {}, True
     named = {
-        each.name: Parameter(_hint(function, each.annotation), required=True)
-        if each.default is each.empty
-        else Parameter(_hint(function, each.annotation), each.default)
+        each.name: each.replace(annotation=_hint(function, each.annotation))
         for index, each in enumerate(listed)
         if each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and index >= skip)
     }
     return named, any(each.kind is each.VAR_KEYWORD for each in listed)
 
 
-def _hint(function: Any, annotation: Any) -> Any:
-    if annotation is inspect.Parameter.empty:
-        return Any
+def _hint(function: Callable[..., object], annotation: object) -> object:
+    if annotation is Parameter.empty:
+        return object
     names = getattr(inspect.unwrap(function), "__globals__", {})
     try:
         # One at a time, so that a name imported only for type checkers leaves just its own argument unchecked.
         return typing.get_type_hints(SimpleNamespace(__annotations__={"value": annotation}), names)["value"]
     except (NameError, AttributeError, TypeError, SyntaxError):
-        return Any
+        return object
 
 
-def _forwarded(target: Any) -> list[str]:
+def _forwarded(target: Callable[..., object]) -> list[str]:
     """The names that jsonargparse finds by following `**kwargs` through the source."""
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     add = parser.add_class_arguments if inspect.isclass(target) else parser.add_function_arguments
