@@ -8,9 +8,9 @@ import argparse
 from dataclasses import dataclass, field
 from typing import Any
 
-from structlit.cli import stored_config
 from structlit.cli.config_file import parse, read_config
 from structlit.cli.parser import SECTIONS, Override
+from structlit.cli.stored_config import Origin, find_config, pop_origin, relocate
 from structlit.errors import ConfigurationError, suggest
 from structlit.storage import Location
 
@@ -24,7 +24,7 @@ class RawValue(str):
     """A value from the command line, which stays text if its argument takes only text: `--engine.run_dir 2024`."""
 
     @property
-    def parsed(self) -> Any:
+    def parsed(self) -> object:
         if not self or any(character.isspace() for character in self):
             return str(self)
         try:
@@ -37,8 +37,8 @@ class RawValue(str):
         return value if is_null or isinstance(value, int | float) else str(self)
 
 
-def _parse_raw(value: Any) -> Any:
-    """`value`, with each RawValue read as YAML reads it."""
+def _parse_raw(value: object) -> object:
+    """`value`, with each RawValue in it read as YAML reads it."""
     if isinstance(value, dict):
         return {key: _parse_raw(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -49,36 +49,46 @@ def _parse_raw(value: Any) -> Any:
 @dataclass
 class Config:
     sections: dict[str, Any] = field(default_factory=dict)
-    origin: stored_config.Origin | None = None
+    origin: Origin | None = None
     """Where and how the run was started, if this is the config that it stored."""
 
+    def update(self, other: "Config") -> None:
+        self.sections |= {name: _merge(self.sections.get(name), new) for name, new in other.sections.items()}
 
-def load_config(arguments: argparse.Namespace, overrides: list[Override], options: dict[str, Any]) -> Config:
-    given: dict[str, Any] = {"engine": {"storage_options": options}} if options else {}
+    def override(self, override: Override) -> None:
+        section, *keys = override.path
+        name = ".".join(override.path)
+        value: object = RawValue(override.text)
+        if override.text.lstrip().startswith(("[", "{")):
+            value = _flatten(parse(override.text, f"--{name}"), name)
+        elif not keys:
+            value = None if _parse_raw(value) is None else _expand_class_name(section, value)
+        if name == "engine" and not isinstance(value, dict):
+            raise ConfigurationError("--engine takes the Engine's arguments by name, as in --engine.max_epochs=3.")
+        self.sections[section] = _set(self.sections.get(section), keys, value, override.appends, name)
+
+
+def load_config(arguments: argparse.Namespace, overrides: list[Override], options: dict[str, object]) -> Config:
+    """The run folder's config, then the files, then the overrides."""
     # The credentials are needed to read the files, before the overrides have their turn.
+    access = Config({"engine": {"storage_options": options}} if options else {})
     for override in overrides:
         if override.path[:2] == ("engine", "storage_options"):
-            _apply(given, override)
-    remote = _parse_raw(given.get("engine", {}).get("storage_options"))
-    if not isinstance(remote, dict | None):
+            access.override(override)
+    remote = _parse_raw(access.sections.get("engine", {}).get("storage_options"))
+    if not (remote is None or isinstance(remote, dict)):
         raise ConfigurationError("engine.storage_options must be a mapping of options for the fsspec filesystem.")
 
     config = Config()
-    files = [Location.of(name, remote) for name in arguments.config]
     folder = None if arguments.run_dir is None else Location.of(arguments.run_dir, remote)
     if folder is not None:
-        files.insert(0, stored_config.find(folder))
-    for index, file in enumerate(files):
-        sections = read_config(file)
-        origin = stored_config.pop_origin(sections, file)
-        sections = _sections(sections, file)
-        if folder is not None and index == 0:
-            config.origin = origin
-            stored_config.relocate(sections, origin, folder)
-        config.sections = _merge(config.sections, sections)
-    config.sections = _merge(config.sections, given)
+        config = _read(find_config(folder))
+        relocate(config.sections.setdefault("engine", {}), config.origin, folder)
+    for name in arguments.config:
+        config.update(_read(Location.of(name, remote)))
+    config.update(access)
     for override in overrides:
-        _apply(config.sections, override)
+        config.override(override)
     if arguments.then_test:
         config.sections["then_test"] = True
     if folder is not None and str(Location.of(str(config.sections["engine"]["run_dir"]))) != str(folder):
@@ -86,10 +96,11 @@ def load_config(arguments: argparse.Namespace, overrides: list[Override], option
     return config
 
 
-def _sections(raw: dict[str, Any], file: Location) -> dict[str, Any]:
+def _read(file: Location) -> Config:
+    raw = read_config(file)
+    config = Config(origin=pop_origin(raw, file))
     if "trainer" in raw and "engine" in raw:
         raise ConfigurationError(f"{file} has both 'engine' and 'trainer', which are one section. Keep one.")
-    sections = {}
     for key, value in raw.items():
         name = "engine" if key == "trainer" else key
         if str(name).startswith("x-"):
@@ -99,15 +110,15 @@ def _sections(raw: dict[str, Any], file: Location) -> dict[str, Any]:
         if name == "engine" and not isinstance(value, dict | None):
             raise ConfigurationError(f"{key} is {value!r}, but it must hold the Engine's arguments by name.")
         if name != "engine" or value is not None:
-            sections[name] = _flatten(_expand_class_name(name, value), name)
-    return sections
+            config.sections[name] = _flatten(_expand_class_name(name, value), name)
+    return config
 
 
-def _expand_class_name(section: str, value: Any) -> Any:
+def _expand_class_name(section: str, value: object) -> object:
     return {CLASS_PATH: str(value)} if section in _CLASS_SECTIONS and isinstance(value, str) else value
 
 
-def _flatten(value: Any, where: str) -> Any:
+def _flatten(value: object, where: str) -> object:
     if isinstance(value, list):
         return [_flatten(item, f"{where}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, dict):
@@ -121,7 +132,7 @@ def _flatten(value: Any, where: str) -> Any:
     return {key: _flatten(item, f"{where}.{key}") for key, item in (flat | arguments).items()}
 
 
-def _merge(old: Any, new: Any) -> Any:
+def _merge(old: object, new: object) -> object:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
     if CLASS_PATH in old and CLASS_PATH in new and old[CLASS_PATH] != new[CLASS_PATH]:
@@ -130,27 +141,14 @@ def _merge(old: Any, new: Any) -> Any:
     return old | {key: _merge(old.get(key), item) for key, item in new.items()}
 
 
-def _apply(sections: dict[str, Any], override: Override) -> None:
-    name, path = ".".join(override.path), override.path
-    if override.text.lstrip().startswith(("[", "{")):
-        value = _flatten(parse(override.text, f"--{name}"), name)
-    else:
-        value = RawValue(override.text)
-    if len(path) == 1 and isinstance(value, RawValue):
-        value = None if value.parsed is None else _expand_class_name(path[0], value)
-    if path == ("engine",) and not isinstance(value, dict):
-        raise ConfigurationError("--engine takes the Engine's arguments by name, as in --engine.max_epochs=3.")
-    sections.update(_set(sections, path, value, override.appends, name))
-
-
-def _set(node: Any, path: tuple[str, ...], value: Any, appends: bool, name: str) -> Any:
+def _set(node: object, path: list[str], value: object, appends: bool, name: str) -> object:
     """`node` with `value` at `path`."""
     if not path:
         if not appends:
             return _merge(node, value)
         before = node if isinstance(node, list) else [] if isinstance(_parse_raw(node), bool | None) else [node]
         return before + (value if isinstance(value, list) else [value])
-    key, rest = path[0], path[1:]
+    key, *rest = path
     if isinstance(node, list):
         # As in Lightning, a key with no index is one of the last item's.
         index, rest = (int(key), rest) if key.isdecimal() else (len(node) - 1, path)
@@ -159,9 +157,9 @@ def _set(node: Any, path: tuple[str, ...], value: Any, appends: bool, name: str)
         return [*node[:index], _set(node[index], rest, value, appends, name), *node[index + 1 :]]
     if isinstance(node, str):
         node = {CLASS_PATH: str(node)}
-    if not isinstance(node, dict | None):
+    if not (node is None or isinstance(node, dict)):
         raise ConfigurationError(f"--{name} looks for {key!r} inside {node!r}, which has no keys.")
-    if path == (CLASS_PATH,):
+    if path == [CLASS_PATH]:
         return _merge(node, {CLASS_PATH: str(value)})
     node = node or {}
     own_key = next((each for each in node if str(each) == key), key)

@@ -1,9 +1,8 @@
-"""From the bytes of a config to plain values."""
+"""Reading and writing a config's YAML or JSON."""
 
 import json
 import math
 import re
-from typing import Any
 
 import yaml
 
@@ -34,7 +33,7 @@ _TOO_MANY = f"it holds more than {MAX_VALUES:,} values, counting an alias at eac
 class _Loader(yaml.SafeLoader):
     """Reads numbers as people mean them. To PyYAML, 1e-3 is text, 010 is 8 and 1:00:00:00 is 216000."""
 
-    yaml_implicit_resolvers: Any = {  # noqa: RUF012
+    yaml_implicit_resolvers = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
     }
 
@@ -43,13 +42,13 @@ class _Loader(yaml.SafeLoader):
         self._depth = self._values = 0
         self._sizes: dict[int, int] = {}
 
-    def fetch_flow_collection_start(self, token: Any) -> None:
+    def fetch_flow_collection_start(self, token: type[yaml.Token]) -> None:
         # The scanner reads ahead of compose_node, at a cost that grows with the square of the depth.
         if self.flow_level > MAX_DEPTH:
             raise _Refused(_TOO_DEEP)
         super().fetch_flow_collection_start(token)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Counts what aliases stand for, before anything expands them."""
         before, alias = self._values, self.check_event(yaml.AliasEvent)
         self._depth += 1
@@ -81,8 +80,8 @@ def _check_unique(mapping: yaml.MappingNode) -> None:
             lines[key.value] = key.start_mark.line + 1
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    mapping: dict[str, object] = {}
     for key, value in pairs:
         if key in mapping:
             raise _Refused(f"the key {key!r} is given twice. Keep one.")
@@ -90,15 +89,15 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def read_config(file: Location) -> dict[str, Any]:
+def read_config(file: Location) -> dict[str, object]:
     def fetch() -> bytes:
         if not file.exists():
             raise ConfigurationError(f"The config {file} does not exist.")
-        return file.read() if file.size() <= MAX_BYTES else b" " * (MAX_BYTES + 1)
+        if file.size() > MAX_BYTES or len(data := file.read()) > MAX_BYTES:
+            raise ConfigurationError(f"{file} is larger than 1 MiB, the limit for a config. Is it the right file?")
+        return data
 
     data = retrying(fetch, "read the config", file, 15)
-    if len(data) > MAX_BYTES:
-        raise ConfigurationError(f"{file} is larger than 1 MiB, the limit for a config. Is it the right file?")
     config = parse(data, str(file), as_json=file.name.lower().endswith(".json"))
     if not isinstance(config, dict):
         found = "is empty" if config is None else f"holds a {type(config).__name__}"
@@ -106,7 +105,7 @@ def read_config(file: Location) -> dict[str, Any]:
     return config
 
 
-def parse(data: bytes | str, source: str, as_json: bool = False) -> Any:
+def parse(data: bytes | str, source: str, as_json: bool = False) -> object:
     """A tree of values, in which no two places share a list or dict."""
     try:
         value = json.loads(data, object_pairs_hook=_unique) if as_json else yaml.load(data, _Loader)
@@ -135,7 +134,7 @@ def parse(data: bytes | str, source: str, as_json: bool = False) -> Any:
     raise ConfigurationError(f"Cannot read {source}: {why}")
 
 
-def _copy(value: Any, depth: int, budget: list[int]) -> Any:
+def _copy(value: object, depth: int, budget: list[int]) -> object:
     budget[0] -= 1
     if depth > MAX_DEPTH or budget[0] < 0:
         raise _Refused(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
@@ -149,12 +148,12 @@ def _copy(value: Any, depth: int, budget: list[int]) -> Any:
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that `_Loader`, or any other reader of YAML, would take for something else."""
 
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
 _Dumper.add_implicit_resolver(_TAG + "float", re.compile(f"(?:{_SCALARS['float']})$"), None)
 
 
-def dump(config: dict[str, Any]) -> str:
+def dump(config: object) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)

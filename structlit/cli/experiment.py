@@ -1,12 +1,12 @@
 """A whole config, checked: what to build for a call."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
-from structlit.cli.config import CLASS_PATH, INHERITED
+from structlit.cli.config import CLASS_PATH, INHERITED, Config
 from structlit.cli.resolve import ClassSpec, bind_arguments, instantiate, resolve_class, resolve_value, to_config
 from structlit.data import DataModule
 from structlit.engine import Engine
@@ -17,20 +17,25 @@ from structlit.task import TaskModule
 _SCHEDULE_HINTS = {"interval": str, "frequency": int, "monitor": str | None, "strict": bool, "name": str | None}
 
 
-@dataclass
 class Experiment:
-    seed: int | None
-    model: ClassSpec
-    data: ClassSpec | None
-    optimizer: ClassSpec | None
-    scheduler: ClassSpec | None
-    schedule: dict[str, Any]
-    """How the Engine steps the scheduler."""
-    engine: ClassSpec
-    ckpt_path: str | None
-    then_test: bool
+    def __init__(self, config: Config) -> None:
+        given = config.sections.get
+        if given("model") is None:
+            raise ConfigurationError("There is no model. Pass --config run.yaml, or name a class with --model.")
+        self.engine = _engine(given("engine") or {})
+        self.scheduler, self.schedule = _scheduler(given("lr_scheduler"))
+        if self.scheduler is not None and given("optimizer") is None:
+            raise ConfigurationError(
+                "lr_scheduler is set, but optimizer is not. Set both, or use configure_optimizers."
+            )
+        self.seed = _seed(resolve_value(given("seed_everything"), bool | int | None, "seed_everything"), self.engine)
+        self.model = resolve_class(given("model"), "model", TaskModule)
+        self.data = _optional(given("data"), "data", DataModule)
+        self.optimizer = _optional(given("optimizer"), "optimizer", Optimizer, positional=1)
+        self.ckpt_path: str | None = resolve_value(given("ckpt_path"), str | None, "ckpt_path")
+        self.then_test: bool = resolve_value(given("then_test", False), bool, "then_test")
 
-    def sections(self) -> dict[str, Any]:
+    def sections(self) -> dict[str, object]:
         """As a config says it, but for `ckpt_path`."""
         sections = {
             "seed_everything": False if self.seed is None else self.seed,
@@ -43,7 +48,7 @@ class Experiment:
         }
         return {name: section for name, section in sections.items() if section is not None}
 
-    def build_module(self) -> TaskModule:
+    def build(self) -> tuple[TaskModule, DataModule | None]:
         module = instantiate(self.model)
         if not isinstance(module, TaskModule):
             raise ConfigurationError(f"model made a {type(module).__name__}, but it must make a TaskModule.")
@@ -53,40 +58,26 @@ class Experiment:
             # Not a closure, so that it goes to the workers, and into a copy of the module, with the module itself.
             parts = (module, instantiate(self.optimizer), instantiate(self.scheduler), self.schedule)
             vars(module)["configure_optimizers"] = partial(_configure_optimizers, *parts)
-        return module
+        return module, instantiate(self.data)
 
 
-def _configure_optimizers(module: TaskModule, make: Any, make_scheduler: Any, schedule: dict[str, Any]) -> Any:
+def _configure_optimizers(
+    module: TaskModule,
+    make: Callable[[Iterable[nn.Parameter]], Optimizer],
+    make_scheduler: Callable[[Optimizer], object] | None,
+    schedule: dict[str, object],
+) -> object:
     optimizer = make(module.parameters())
     if make_scheduler is None:
         return optimizer
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": make_scheduler(optimizer), **schedule}}
 
 
-def resolve_experiment(sections: dict[str, Any]) -> Experiment:
-    def optional(name: str, base: type, positional: int = 0) -> ClassSpec | None:
-        return None if sections.get(name) is None else resolve_class(sections[name], name, base, positional)
-
-    if sections.get("model") is None:
-        raise ConfigurationError("There is no model. Pass --config run.yaml, or name a class with --model.")
-    engine = _engine(sections.get("engine") or {})
-    scheduler, schedule = _scheduler(sections.get("lr_scheduler"))
-    if scheduler is not None and sections.get("optimizer") is None:
-        raise ConfigurationError("lr_scheduler is set, but optimizer is not. Set both, or use configure_optimizers.")
-    return Experiment(
-        seed=_seed(resolve_value(sections.get("seed_everything"), bool | int | None, "seed_everything"), engine),
-        model=resolve_class(sections["model"], "model", TaskModule),
-        data=optional("data", DataModule),
-        optimizer=optional("optimizer", Optimizer, positional=1),
-        scheduler=scheduler,
-        schedule=schedule,
-        engine=engine,
-        ckpt_path=resolve_value(sections.get("ckpt_path"), str | None, "ckpt_path"),
-        then_test=resolve_value(sections.get("then_test", False), bool, "then_test"),
-    )
+def _optional(spec: object, where: str, base: type, positional: int = 0) -> ClassSpec | None:
+    return None if spec is None else resolve_class(spec, where, base, positional)
 
 
-def _engine(section: dict[Any, Any]) -> ClassSpec:
+def _engine(section: dict[str, object]) -> ClassSpec:
     for key in section:
         try:
             # The Engine knows what to say about the arguments of Lightning's Trainer.
@@ -96,7 +87,8 @@ def _engine(section: dict[Any, Any]) -> ClassSpec:
     return bind_arguments(Engine, section, "engine")
 
 
-def _scheduler(spec: Any) -> tuple[ClassSpec | None, dict[str, Any]]:
+def _scheduler(spec: object) -> tuple[ClassSpec | None, dict[str, object]]:
+    """The scheduler, and the keys that say how the Engine steps it."""
     if not isinstance(spec, dict):
         return None if spec is None else resolve_class(spec, "lr_scheduler"), {}
     inherited = spec.get(INHERITED, {})

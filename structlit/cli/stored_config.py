@@ -23,7 +23,7 @@ class Origin:
     format_version: int = FORMAT_VERSION
 
 
-def find(folder: Location) -> Location:
+def find_config(folder: Location) -> Location:
     file = folder / STORED_CONFIG
     if not retrying(file.exists, "read", folder, 15):
         raise ConfigurationError(
@@ -46,12 +46,11 @@ def pop_origin(sections: dict[str, Any], file: Location) -> Origin | None:
         raise ConfigurationError(f"The 'origin' in {file} is not one that structlit wrote. Delete it.") from None
 
 
-def relocate(sections: dict[str, Any], origin: Origin | None, folder: Location) -> None:
-    """Point `run_dir`, and the folders of callbacks and loggers inside it, to where the run now is."""
-    engine = sections.setdefault("engine", {})
+def relocate(engine: dict[str, object], origin: Origin | None, folder: Location) -> None:
+    """Point the Engine's `run_dir`, and the folders of callbacks and loggers inside it, to where the run now is."""
     old, base = engine.get("run_dir"), origin.working_dir if origin else os.getcwd()
 
-    def moved(value: Any, key: str = "") -> Any:
+    def moved(value: object, key: str = "") -> object:
         if isinstance(value, dict):
             return {name: moved(item, str(name)) for name, item in value.items()}
         if isinstance(value, list):
@@ -62,10 +61,10 @@ def relocate(sections: dict[str, Any], origin: Origin | None, folder: Location) 
                 return (folder if url == old else folder / url[len(str(old)) + 1 :]).url
         return value
 
-    engine.update(moved(engine), run_dir=folder.url)
+    engine.update({name: moved(item, str(name)) for name, item in engine.items()}, run_dir=folder.url)
 
 
-def without_secrets(value: Any, key: str = "") -> Any:
+def without_secrets(value: object, key: str = "") -> object:
     if is_secret(key, value) and value:
         return WITHHELD
     if isinstance(value, dict):
@@ -75,7 +74,7 @@ def without_secrets(value: Any, key: str = "") -> Any:
     return WITHHELD if isinstance(value, str) and redact(value) != value else value
 
 
-def store(folder: Location, sections: dict[str, Any], origin: Origin) -> None:
+def store_config(folder: Location, sections: dict[str, Any], origin: Origin) -> None:
     """`sections` has no `ckpt_path`, with which a later test would score the checkpoint that the run began from."""
     engine = sections["engine"] | {"run_dir": str(folder)}
     config = without_secrets(sections | {"engine": engine, "origin": asdict(origin)})

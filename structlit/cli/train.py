@@ -6,44 +6,42 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from structlit.callbacks import Callback, PredictionWriter
-from structlit.cli import stored_config
 from structlit.cli.config import CLASS_PATH, Config
 from structlit.cli.config_file import dump
-from structlit.cli.experiment import Experiment, resolve_experiment
+from structlit.cli.experiment import Experiment
 from structlit.cli.resolve import instantiate
+from structlit.cli.stored_config import WITHHELD, Origin, store_config, without_secrets
 from structlit.devices.rng import seed_everything
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
+from structlit.protocol import Trainer
 from structlit.run.folder import Survey, new_run_dir, survey_of
 from structlit.run.hooks import defines
 from structlit.run.lock import locked
 from structlit.run.spelling import require_step
 from structlit.settings import locate
 from structlit.storage import Location, retrying
+from structlit.task import TaskModule
 from structlit.utils.text import printable
 
 
 def run_command(arguments: argparse.Namespace, config: Config) -> None:
     _enter_project(config)
-    experiment = resolve_experiment(config.sections)
+    experiment = Experiment(config)
     if arguments.print_config:
-        print(dump(stored_config.without_secrets(experiment.sections() | {"ckpt_path": experiment.ckpt_path})), end="")
+        print(dump(without_secrets(experiment.sections() | {"ckpt_path": experiment.ckpt_path})), end="")
     elif arguments.command in ("fit", "resume"):
         _fit(experiment, config.origin, resuming=arguments.command == "resume")
     elif arguments.command == "predict":
         _predict(experiment, arguments.output)
     else:
         engine = _make_engine(experiment)
-        ckpt_path, module, data = (
-            _checkpoint_to_evaluate(experiment, engine),
-            experiment.build_module(),
-            instantiate(experiment.data),
-        )
+        ckpt_path = _checkpoint_to_evaluate(experiment, engine)
+        module, data = experiment.build()
         _print_metrics(engine, getattr(engine, arguments.command)(module, datamodule=data, ckpt_path=ckpt_path))
 
 
@@ -74,27 +72,26 @@ class _StoreConfig(Callback):
     def __init__(self, store: Callable[[], None]) -> None:
         self.store = store
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         if trainer.is_global_zero:
             self.store()
 
 
-def _fit(experiment: Experiment, origin: stored_config.Origin | None, resuming: bool) -> None:
+def _fit(experiment: Experiment, origin: Origin | None, resuming: bool) -> None:
     if experiment.engine.arguments.get("fast_dev_run"):
         engine, ckpt_path = _make_engine(experiment), experiment.ckpt_path
     else:
         engine, ckpt_path = _open_run(experiment, origin, resuming)
-    module, data = experiment.build_module(), instantiate(experiment.data)
+    module, data = experiment.build()
     if experiment.then_test:
         require_step(module, "test_step", "which then_test needs")
     result = engine.fit(module, datamodule=data, ckpt_path=ckpt_path)
     if experiment.then_test:
-        _print_metrics(
-            engine, engine.test(module, datamodule=data, ckpt_path="best" if result.best_checkpoint else None)
-        )
+        best = "best" if result.best_checkpoint else None
+        _print_metrics(engine, engine.test(module, datamodule=data, ckpt_path=best))
 
 
-def _open_run(experiment: Experiment, origin: stored_config.Origin | None, resuming: bool) -> tuple[Engine, str | None]:
+def _open_run(experiment: Experiment, origin: Origin | None, resuming: bool) -> tuple[Engine, str | None]:
     """The Engine and its `ckpt_path`, with the config stored or about to be."""
     settings, ckpt_path = experiment.engine.arguments, experiment.ckpt_path
     if settings.get("run_dir") is None:
@@ -109,7 +106,7 @@ def _open_run(experiment: Experiment, origin: stored_config.Origin | None, resum
     if resuming and ckpt_path is None:
         ckpt_path = _checkpoint_to_resume(found, began_from)
     folder = locate(str(engine.run_dir), engine)
-    store = partial(stored_config.store, folder, experiment.sections(), stored_config.Origin(os.getcwd(), began_from))
+    store = partial(store_config, folder, experiment.sections(), Origin(os.getcwd(), began_from))
     if resuming or found.holds_a_run:
         engine.callbacks = [*engine._callbacks, _StoreConfig(store)]
     elif engine.is_global_zero:
@@ -121,7 +118,7 @@ def _open_run(experiment: Experiment, origin: stored_config.Origin | None, resum
 def _checkpoint_to_resume(found: Survey, began_from: str | None) -> str:
     if began_from is None or found.checkpoints.committed or found.checkpoints.damaged:
         return "auto"
-    if began_from == stored_config.WITHHELD:
+    if began_from == WITHHELD:
         raise ConfigurationError("The run began from a URL that was not stored. Pass it again with --ckpt_path.")
     return began_from
 
@@ -152,11 +149,8 @@ def _predict(experiment: Experiment, output: str | None) -> None:
     if output is not None and not (as_rows or as_tensors):
         raise ConfigurationError(f"The output is {name!r}, but its name must end in .jsonl, .json, .csv or .pt.")
     engine = _make_engine(experiment, *([PredictionWriter(output)] if output and as_rows else []))
-    ckpt_path, module, data = (
-        _checkpoint_to_evaluate(experiment, engine),
-        experiment.build_module(),
-        instantiate(experiment.data),
-    )
+    ckpt_path = _checkpoint_to_evaluate(experiment, engine)
+    module, data = experiment.build()
     writers = [callback for callback in engine._callbacks if isinstance(callback, PredictionWriter)]
     hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
     if not (output or writers or any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks)):
@@ -173,6 +167,6 @@ def _predict(experiment: Experiment, output: str | None) -> None:
         print(f"Wrote the predictions to {', '.join(paths)}.")
 
 
-def _save(outputs: Any, file: Location) -> None:
+def _save(outputs: object, file: Location) -> None:
     with file.writing() as stream:
         torch.save(outputs, stream)
