@@ -155,5 +155,5 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver(_TAG + "float", re.compile(f"(?:{_SCALARS['float']})$"), None)
 
 
-def dump(config: object) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+def dump(config: object, allow_unicode: bool = True) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=allow_unicode, width=math.inf)

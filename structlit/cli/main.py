@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import io
 import json
 import os
 import signal
@@ -17,6 +18,9 @@ _NEEDS = {"export": ["safetensors"], "plot": ["matplotlib"]} | dict.fromkeys(CON
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. An exception of the user's own code passes through."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        # The name of a metric or a folder may have letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(*parse_arguments(list(sys.argv[1:] if argv is None else argv)))
     except StructlitError as error:

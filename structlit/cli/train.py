@@ -33,7 +33,9 @@ def run_command(arguments: argparse.Namespace, config: Config) -> None:
     _enter_project(config)
     experiment = Experiment(config)
     if arguments.print_config:
-        print(dump(without_secrets(experiment.sections() | {"ckpt_path": experiment.ckpt_path})), end="")
+        sections = without_secrets(experiment.sections() | {"ckpt_path": experiment.ckpt_path})
+        # A config is read as UTF-8, so in any other encoding only YAML's own escapes read back the same.
+        print(dump(sections, allow_unicode=(sys.stdout.encoding or "utf-8").lower() == "utf-8"), end="")
     elif arguments.command in ("fit", "resume"):
         _fit(experiment, config.origin, resuming=arguments.command == "resume")
     elif arguments.command == "predict":

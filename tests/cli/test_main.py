@@ -1,9 +1,11 @@
+import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from structlit import __version__
 from structlit.cli.main import main
@@ -50,6 +52,19 @@ def test_a_closed_pipe_ends_quietly(shell):
     done = python("-m", "structlit", "inspect", "run", stdout=writer)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_letters_that_the_locale_lacks_are_escaped(shell, monkeypatch):
+    def in_ascii(*argv):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+            assert main(argv) == 0
+            return sys.stdout.buffer.getvalue()
+
+    printed = in_ascii("fit", "-c", "run.yaml", "--model.fault", "café", "--print_config")
+    assert yaml.safe_load(printed)["model"]["init_args"]["fault"] == "café"
+    Path("metrics.jsonl").write_text('{"step": 1, "précision": 2}\n', encoding="utf-8")
+    assert rb"pr\xe9cision" in in_ascii("inspect", ".")
 
 
 def test_no_command_shows_the_help(capsys):
