@@ -16,6 +16,7 @@ from torch import nn
 
 import structlit
 from tests.support import s3
+from tests.support.inside import call_of
 
 SAVES = 3
 
@@ -49,7 +50,7 @@ class Ours(Work, structlit.TaskModule):
     def on_train_batch_end(self, *args: object) -> None:
         # Real checkpoints are minutes apart, so none waits for the one before. This pause is left out.
         if self.global_step % self.period == self.period - 1:
-            self.trainer.checkpoints.finish()
+            call_of(self.trainer).checkpointer.finish()
 
 
 class Theirs(Work, lightning.LightningModule):

@@ -1,20 +1,23 @@
-"""The Engine: settings in, a Run assembled, a loop called."""
+"""The Engine: what users hold. It checks a call, launches it, and keeps what that has left."""
 
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar
 
 import torch
 
-from structlit.call import Call, Outcome, check_call
+from structlit.assembly import Request
 from structlit.callbacks import Callback, ModelCheckpoint
 from structlit.callbacks.base import as_callbacks
+from structlit.callbacks.hooks import defines
+from structlit.callbacks.resolve import configured_callbacks, primary_checkpoint, resolve_callbacks
 from structlit.data import DataModule
 from structlit.devices import rng
 from structlit.errors import ConfigurationError, warn
+from structlit.job import EngineJob, Loop, check_call
 from structlit.launch.placement import job_size, launched_as, local_processes, own_node_rank, own_nodes
 from structlit.launch.start import launch
 from structlit.loggers.base import Logger
@@ -23,18 +26,19 @@ from structlit.loops.evaluate import evaluate_alone
 from structlit.loops.fit import fit
 from structlit.loops.predict import predict
 from structlit.metrics.synced import SyncedMetrics
+from structlit.persistence.named import copy_out
+from structlit.persistence.run_folder import new_run_dir
+from structlit.persistence.start import CkptPath
 from structlit.progress import FitResult, Progress
-from structlit.run.folder import new_run_dir
-from structlit.run.hooks import defines
-from structlit.run.named import copy_out
-from structlit.run.reporter import noting_failure
-from structlit.run.resume import CkptPath
-from structlit.run.roster import configured_callbacks, primary_policy, with_checkpointing
-from structlit.settings import Settings
+from structlit.reporting.reporter import noting_failure
+from structlit.settings import RunDir, Settings
 from structlit.strategies import Strategy
 from structlit.strategies.registry import make_strategy
 from structlit.task import TaskModule
 from structlit.utils.renamed import ENGINE_ATTRIBUTES, check_arguments, explain_lacking
+from structlit.utils.types import StateDict
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,17 +49,12 @@ class Engine(Settings):
     callbacks: Callback | Sequence[Callback] | None = None
     logger: bool | str | Logger | Sequence[str | Logger] | None = True
 
-    def __new__(cls, *args: Any, **arguments: Any) -> "Engine":
-        known = [each.name for each in fields(cls)]
-        check_arguments(arguments if cls.__init__ is Engine.__init__ else (), known)
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
         self._loggers: list[Logger] = []
         self._fast_dev_run = self.fast_dev_run
         self._read_arguments(fitting=True)
-        self._own_run_dir: str | None = None
-        self._progress, self._board = Progress(), SyncedMetrics()
+        self._own_run_dir: RunDir = None
+        self._progress, self._metrics = Progress(), SyncedMetrics()
         self._fitted: tuple[TaskModule, DataModule | None] | None = None
         self._fitted_seed: int | None = None
         self._samplings = 0
@@ -66,21 +65,21 @@ class Engine(Settings):
             raise ConfigurationError("fast_dev_run overrides other arguments, so it cannot change. Make a new Engine.")
         super().__post_init__()
         self._strategy = make_strategy(self.strategy, job_size(self))
-        self._callbacks = self.callbacks = with_checkpointing(self.callbacks, self, fitting)
+        self._callbacks = self.callbacks = resolve_callbacks(self.callbacks, self, fitting)
         if not (self._loggers and self.logger is self._loggers[0]):
             self._loggers = make_loggers(False if self.fast_dev_run else self.logger)
         if self._loggers:
             self.logger = self._loggers[0]  # Ported code reads it there.
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         # Or each later call would send the last module to the workers too.
         return vars(self) | {"_fitted": None}
 
     def fit(
         self,
         model: TaskModule,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
+        train_dataloaders: object = None,
+        val_dataloaders: object = None,
         datamodule: DataModule | None = None,
         *,
         ckpt_path: CkptPath = None,
@@ -94,13 +93,13 @@ class Engine(Settings):
                 warn('ckpt_path="auto" finds nothing to resume without a run_dir, as each run gets a new one. Set it.')
             if ckpt_path not in ("auto", "last", "best") or self.run_dir is None:
                 self.run_dir = self._own_run_dir = new_run_dir()
-        result: FitResult = self._call("fit", fit, model, [train_dataloaders, val_dataloaders], datamodule, ckpt_path)
-        return result
+        loaders = {"train": train_dataloaders, "val": val_dataloaders}
+        return self._call("fit", fit, model, loaders, datamodule, ckpt_path)
 
     def validate(
         self,
         model: TaskModule | None = None,
-        dataloaders: Any = None,
+        dataloaders: object = None,
         *,
         ckpt_path: CkptPath = None,
         verbose: bool = True,
@@ -116,7 +115,7 @@ class Engine(Settings):
     def test(
         self,
         model: TaskModule | None = None,
-        dataloaders: Any = None,
+        dataloaders: object = None,
         *,
         ckpt_path: CkptPath = None,
         verbose: bool = True,
@@ -129,7 +128,7 @@ class Engine(Settings):
     def predict(
         self,
         model: TaskModule | None = None,
-        dataloaders: Any = None,
+        dataloaders: object = None,
         datamodule: DataModule | None = None,
         return_predictions: bool | None = None,
         *,
@@ -149,42 +148,51 @@ class Engine(Settings):
             copy_out(self, self._callbacks, self.global_step, filepath, weights_only)
 
     def _evaluate(
-        self, stage: str, loop: Callable[..., Any], module: Any, loaders: Any, datamodule: Any, ckpt_path: CkptPath
-    ) -> Any:
+        self,
+        stage: str,
+        loop: Loop[T],
+        module: TaskModule | None,
+        loader: object,
+        datamodule: DataModule | None,
+        ckpt_path: CkptPath,
+    ) -> T:
         if module is None:
             if self._fitted is None:
                 raise ConfigurationError(f"{stage} got no module, and this Engine has not fitted one. Pass it first.")
             module = self._fitted[0]
-            datamodule = self._fitted[1] if loaders is None and datamodule is None else datamodule
+            datamodule = self._fitted[1] if loader is None and datamodule is None else datamodule
             if ckpt_path is None and (policy := self.checkpoint_callback):
                 ckpt_path = "best" if policy.best_model_score is not None else "last"
-        return self._call(stage, loop, module, [loaders], datamodule, ckpt_path)
+        return self._call(stage, loop, module, {"loader": loader}, datamodule, ckpt_path)
 
     def _call(
         self,
         stage: str,
-        loop: Callable[..., Any],
-        module: Any,
-        loaders: list[Any],
-        datamodule: Any,
+        loop: Loop[T],
+        module: TaskModule,
+        loaders: dict[str, object],
+        datamodule: DataModule | None,
         ckpt_path: CkptPath,
-    ) -> Any:
-        if isinstance(loaders[0], DataModule) and datamodule is None:
-            datamodule, loaders[0] = loaders[0], None
+    ) -> T:
+        fitting, (name, first) = stage == "fit", next(iter(loaders.items()))
+        if isinstance(first, DataModule) and datamodule is None:
+            datamodule, loaders[name] = first, None
         check_call(stage, module, loaders, datamodule)
         if defines(module, "configure_callbacks"):
-            self.callbacks = configured_callbacks(module, as_callbacks(self.callbacks), stage == "fit")
-        self._read_arguments(fitting=stage == "fit")
-        call = Call(self, stage, loop, module, loaders, datamodule, ckpt_path, self._next_draws(stage))
-        reports = stage == "fit" and self.is_global_zero and not self.fast_dev_run
-        with noting_failure(self) if reports else nullcontext():
-            outcome: Outcome = launch(call)
+            self.callbacks = configured_callbacks(module, as_callbacks(self.callbacks), fitting)
+        self._read_arguments(fitting)
+        parts = self._strategy, self._callbacks, self._loggers
+        request = Request(stage, self, module, datamodule, *parts, ckpt_path, self._next_draws(stage))
+        # A resumed run keeps its stored seed, and with it the random split that `setup` makes.
+        seed = self.seed if fitting or self._fitted_seed is None else self._fitted_seed
+        with noting_failure(self) if fitting and self.is_global_zero and not self.fast_dev_run else nullcontext():
+            outcome = launch(EngineJob(request, loop, loaders, seed))
         if self.run_dir == self._own_run_dir:
             self._own_run_dir = outcome.run_dir
-        self._progress, self._board, self.run_dir = outcome.progress, outcome.board, outcome.run_dir
-        if stage == "fit":
+        self._progress, self._metrics, self.run_dir = outcome.progress, outcome.metrics, outcome.run_dir
+        if fitting:
             self._fitted, self._fitted_seed = (module, datamodule), outcome.seed
-        if outcome.data_state:
+        if outcome.data_state and datamodule is not None:
             datamodule.load_state_dict(outcome.data_state)
         if outcome.signal:
             raise SystemExit(128 + outcome.signal)
@@ -209,11 +217,11 @@ class Engine(Settings):
 
     @property
     def callback_metrics(self) -> dict[str, torch.Tensor]:
-        return self._board.tensors()
+        return self._metrics.tensors()
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
-        return primary_policy(self._callbacks)
+        return primary_checkpoint(self._callbacks)
 
     @property
     def loggers(self) -> list[Logger]:
@@ -234,4 +242,14 @@ class Engine(Settings):
         return self.global_rank == 0
 
 
+def _explaining_unknown_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    @wraps(init)
+    def checked(self: Engine, *args: object, **arguments: object) -> None:
+        check_arguments(arguments, [each.name for each in fields(Engine)])
+        init(self, *args, **arguments)
+
+    return checked
+
+
+Engine.__init__ = _explaining_unknown_arguments(Engine.__init__)  # type: ignore[method-assign]
 explain_lacking(Engine, "Engine", ENGINE_ATTRIBUTES)

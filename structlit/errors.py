@@ -1,6 +1,7 @@
 """The exceptions and the warning that structlit raises."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -54,6 +55,15 @@ class StructlitWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, StructlitWarning, stacklevel=2)
+
+
+def warn_of_later_error(who: str, error: Exception) -> None:
+    """Tell of an exception that must not take the place of an earlier one, even where warnings are errors."""
+    text = f"{who} raised {type(error).__name__}: {error}, while an earlier exception was being handled."
+    try:
+        warn(text)
+    except Warning:
+        print(text, file=sys.stderr)
 
 
 def nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

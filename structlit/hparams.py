@@ -18,7 +18,7 @@ class Hyperparameters(dict[str, Any]):
         fix = suggest(name, self) if self else "Call self.save_hyperparameters() in __init__."
         raise AttributeError(f"There is no hyperparameter {name!r}. {fix}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
 
@@ -32,7 +32,9 @@ class HasHyperparameters:
         stored: Hyperparameters = vars(self).setdefault("_hparams", Hyperparameters())
         return stored
 
-    def save_hyperparameters(self, *args: Any, ignore: Sequence[str] | str | None = None, logger: bool = True) -> None:
+    def save_hyperparameters(
+        self, *args: object, ignore: Sequence[str] | str | None = None, logger: bool = True
+    ) -> None:
         """Keep the arguments of `__init__` in `hparams` and in every checkpoint.
 
         With names, keep only those. With one dict or namespace, keep its items.
@@ -49,7 +51,7 @@ class HasHyperparameters:
                     raise ConfigurationError(
                         f"save_hyperparameters({name!r}) names no argument of __init__. {suggest(name, arguments)}"
                     )
-            arguments = {name: arguments[name] for name in args}
+            arguments = {str(name): arguments[str(name)] for name in args}
         ignored = [ignore] if isinstance(ignore, str) else ignore or []
         self.hparams.update(arguments)
         for name in ignored:
@@ -57,9 +59,18 @@ class HasHyperparameters:
         self._log_hparams = logger
 
 
-def _init_arguments(owner: object, frame: FrameType | None) -> dict[str, Any]:
+def hparams_argument(owner: HasHyperparameters) -> str | None:
+    return owner._hparams_argument
+
+
+def logged_hparams(owner: HasHyperparameters) -> Hyperparameters:
+    """Those that the loggers get."""
+    return owner.hparams if owner._log_hparams else Hyperparameters()
+
+
+def _init_arguments(owner: object, frame: FrameType | None) -> dict[str, object]:
     """The arguments of every `__init__` of `owner` on the stack; a subclass's win."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     while frame is not None:
         if frame.f_code.co_name == "__init__":
             names, _, keywords, values = inspect.getargvalues(frame)

@@ -1,7 +1,9 @@
 """Where a run stands, and what a finished one reports."""
 
+import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+
+from structlit.utils.types import StateDict
 
 
 @dataclass(slots=True)
@@ -20,10 +22,22 @@ class Progress:
     seconds: float = 0.0
     """Training time before the current call."""
 
-    def state_dict(self) -> dict[str, Any]:
+    @property
+    def last_epoch(self) -> int:
+        """The epoch that the newest step belongs to."""
+        return max(self.epoch - (self.epoch_steps == 0), 0)
+
+    def complete_step(self) -> None:
+        self.step += 1
+        self.epoch_steps += 1
+
+    def complete_epoch(self) -> None:
+        self.epoch, self.epoch_steps = self.epoch + 1, 0
+
+    def state_dict(self) -> StateDict:
         return asdict(self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for name, value in state.items():
             setattr(self, name, value)
 
@@ -38,6 +52,25 @@ class Timings:
     evaluation: float = 0.0
     checkpoints: float = 0.0
     samples: int = 0
+    began: float = field(default_factory=time.perf_counter)
+    loop_began: float | None = None
+
+    @property
+    def total(self) -> float:
+        return time.perf_counter() - self.began
+
+    @property
+    def loop(self) -> float:
+        return 0.0 if self.loop_began is None else time.perf_counter() - self.loop_began
+
+    def start_loop(self) -> None:
+        self.loop_began, self.evaluation = time.perf_counter(), 0.0
+
+    def add_evaluation(self, began: float) -> None:
+        self.evaluation += time.perf_counter() - began
+
+    def end_loop(self) -> None:
+        self.train = self.loop - self.evaluation - self.checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,123 +10,83 @@ from structlit.loggers.base import Logger
 
 
 class Trainer(Protocol):
-    """`self.trainer` in a module, and the first argument of a callback's hooks."""
+    """`self.trainer` in a module, and the first argument of a callback's hooks. Only `should_stop` can be set."""
 
     should_stop: bool
     """Set it on any rank, and all ranks stop after the same step."""
+    global_step: int
+    current_epoch: int
+    estimated_stepping_batches: Any
+    """The number of optimizer steps in the whole run, to size a scheduler by."""
+    is_last_batch: bool
+    """Whether the epoch's last step has begun."""
+
+    training: bool
+    validating: bool
     sanity_checking: bool
+    testing: bool
+    predicting: bool
+    evaluating: bool
+    state: Any
+    """Its `fn` is the call, and its `stage` what that is doing. Lightning's enums compare equal to these strings."""
+
+    callback_metrics: dict[str, torch.Tensor]
+    logged_metrics: dict[str, torch.Tensor]
+    progress_bar_metrics: dict[str, float]
+    logger: Logger | None
+    loggers: list[Logger]
+
+    global_rank: int
+    local_rank: int
+    node_rank: int
+    world_size: int
+    num_devices: int
+    """The processes on each node."""
+    num_nodes: int
+    is_global_zero: bool
+    strategy: Any
+
+    datamodule: Any
     dataset_name: str | None
     """With a MultiDataModule, the data set that the current batch comes from."""
+    train_dataloader: Any
+    val_dataloaders: Any
+    test_dataloaders: Any
+    predict_dataloaders: Any
+    num_training_batches: Any
+    num_val_batches: list[Any]
+    num_test_batches: list[Any]
+    num_predict_batches: list[Any]
 
-    @property
-    def global_step(self) -> int: ...
-    @property
-    def current_epoch(self) -> int: ...
-    @property
-    def max_epochs(self) -> int: ...
-    @property
-    def max_steps(self) -> int: ...
-    @property
-    def estimated_stepping_batches(self) -> Any: ...
-    @property
-    def callback_metrics(self) -> dict[str, torch.Tensor]: ...
-    @property
-    def global_rank(self) -> int: ...
-    @property
-    def local_rank(self) -> int: ...
-    @property
-    def world_size(self) -> int: ...
-    @property
-    def is_global_zero(self) -> bool: ...
-    @property
-    def datamodule(self) -> Any: ...
-    @property
-    def optimizers(self) -> list[Optimizer]: ...
-    @property
-    def checkpoint_callback(self) -> Any: ...
-    @property
-    def logger(self) -> Logger | None: ...
-    @property
-    def loggers(self) -> list[Logger]: ...
-    @property
-    def callbacks(self) -> list[Any]: ...
-    @property
-    def lightning_module(self) -> Any: ...
-    @property
-    def model(self) -> Any: ...
-    @property
-    def strategy(self) -> Any: ...
-    @property
-    def precision(self) -> str: ...
-    @property
-    def training(self) -> bool: ...
-    @property
-    def validating(self) -> bool: ...
-    @property
-    def testing(self) -> bool: ...
-    @property
-    def predicting(self) -> bool: ...
-    @property
-    def evaluating(self) -> bool: ...
-    @property
-    def state(self) -> Any: ...
-    @property
-    def train_dataloader(self) -> Any: ...
-    @property
-    def val_dataloaders(self) -> Any: ...
-    @property
-    def test_dataloaders(self) -> Any: ...
-    @property
-    def predict_dataloaders(self) -> Any: ...
-    @property
-    def num_training_batches(self) -> Any: ...
-    @property
-    def num_val_batches(self) -> list[Any]: ...
-    @property
-    def num_test_batches(self) -> list[Any]: ...
-    @property
-    def num_predict_batches(self) -> list[Any]: ...
-    @property
-    def is_last_batch(self) -> bool: ...
-    @property
-    def lr_scheduler_configs(self) -> list[Any]: ...
-    @property
-    def logged_metrics(self) -> dict[str, torch.Tensor]: ...
-    @property
-    def progress_bar_metrics(self) -> dict[str, float]: ...
-    @property
-    def log_dir(self) -> str: ...
-    @property
-    def default_root_dir(self) -> str: ...
-    @property
-    def num_devices(self) -> int: ...
-    @property
-    def num_nodes(self) -> int: ...
-    @property
-    def node_rank(self) -> int: ...
-    @property
-    def accumulate_grad_batches(self) -> int: ...
-    @property
-    def check_val_every_n_epoch(self) -> int | None: ...
-    @property
-    def fast_dev_run(self) -> int: ...
-    @property
-    def gradient_clip_algorithm(self) -> str | None: ...
-    @property
-    def gradient_clip_val(self) -> float | None: ...
-    @property
-    def log_every_n_steps(self) -> int: ...
-    @property
-    def num_sanity_val_steps(self) -> int: ...
-    @property
-    def val_check_interval(self) -> float: ...
-    @property
-    def limit_train_batches(self) -> float: ...
-    @property
-    def limit_val_batches(self) -> float: ...
-    @property
-    def limit_test_batches(self) -> float: ...
-    @property
-    def limit_predict_batches(self) -> float: ...
-    def print(self, *args: Any, **kwargs: Any) -> None: ...
-    def save_checkpoint(self, filepath: str | os.PathLike[str], weights_only: bool = False) -> None: ...
+    lightning_module: Any
+    model: Any
+    optimizers: list[Optimizer]
+    lr_scheduler_configs: list[Any]
+    callbacks: list[Any]
+    checkpoint_callback: Any
+
+    max_epochs: int
+    max_steps: int
+    precision: str
+    accumulate_grad_batches: int
+    gradient_clip_val: float | None
+    gradient_clip_algorithm: str | None
+    val_check_interval: float
+    check_val_every_n_epoch: int | None
+    num_sanity_val_steps: int
+    limit_train_batches: float
+    limit_val_batches: float
+    limit_test_batches: float
+    limit_predict_batches: float
+    log_every_n_steps: int
+    fast_dev_run: int
+
+    log_dir: str
+    """The run folder, or the working folder in a call that has none."""
+    default_root_dir: str
+
+    def print(self, *args: object, **kwargs: object) -> None:
+        """Print on rank 0 only, without breaking the progress bar."""
+
+    def save_checkpoint(self, filepath: str | os.PathLike[str], weights_only: bool = False) -> None:
+        """Write a checkpoint folder now. Every rank must call it."""

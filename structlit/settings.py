@@ -10,6 +10,7 @@ from structlit.errors import ConfigurationError
 from structlit.storage import Location
 from structlit.utils.checks import check_choice, check_count_or_fraction, check_whole, is_real, seconds
 
+RunDir = str | os.PathLike[str] | None
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")

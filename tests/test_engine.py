@@ -1,5 +1,9 @@
 """Bad input is refused before the first batch, with the fix."""
 
+import dataclasses
+import inspect
+import pydoc
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -132,11 +136,21 @@ def test_fast_dev_run_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_trainer_has_all_that_its_type_promises():
+def test_the_engines_signature_shows_its_arguments():
+    parameters = inspect.signature(Engine).parameters
+    assert list(parameters) == [each.name for each in dataclasses.fields(Engine)]
+    assert parameters["log_every_n_steps"].default == 50 and "gpus" in pydoc.render_doc(Engine.__init__)
+
+
+def test_the_trainer_has_exactly_what_its_type_promises():
+    promised = {*Trainer.__annotations__, "print", "save_checkpoint"}
+
     class Reading(Callback):
         def on_train_end(self, trainer, module):
-            self.values = {name: getattr(trainer, name) for name in dir(Trainer) if not name.startswith("_")}
+            self.values = {name: getattr(trainer, name) for name in promised}
+            self.offered = {name for name in dir(trainer) if not name.startswith("_") and hasattr(trainer, name)}
 
     reading = Reading()
     engine(callbacks=reading, accumulate_grad_batches=2).fit(Classifier(), loader(8, 4))
     assert (reading.values["global_step"], reading.values["accumulate_grad_batches"]) == (1, 2)
+    assert reading.offered == promised

@@ -1,17 +1,22 @@
 """The base class for code that runs at fixed points of a call."""
 
+from collections.abc import Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 
-from structlit.callbacks.logging import Logging
 from structlit.errors import ConfigurationError
 from structlit.protocol import Trainer
 from structlit.task import TaskModule
+from structlit.utils.types import StateDict
+
+# Not an attribute of the callback, which would then carry the module wherever it is copied or pickled.
+_MODULES: WeakValueDictionary[int, TaskModule] = WeakValueDictionary()
 
 
-class Callback(Logging):
+class Callback:
     """Override the hooks that you need; the others cost nothing. Hooks run on every rank, before the module's."""
 
     _monitors = False
@@ -19,16 +24,26 @@ class Callback(Logging):
     _logs_later = False
     """Whether it has values to log that it has not logged yet."""
 
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """The same as `pl_module.log`."""
+        if (module := _MODULES.get(id(self))) is not None:
+            module.log(*args, **kwargs)
+
+    def log_dict(self, *args: Any, **kwargs: Any) -> None:
+        """The same as `pl_module.log_dict`."""
+        if (module := _MODULES.get(id(self))) is not None:
+            module.log_dict(*args, **kwargs)
+
     @property
     def state_key(self) -> str:
         """The name of its state in a checkpoint. Callbacks that share one are told apart by their order."""
         return type(self).__qualname__
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What to keep in each checkpoint. Rank 0's is stored, and every rank loads it."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: StateDict) -> None: ...
 
     def setup(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None: ...
     def teardown(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None: ...
@@ -86,15 +101,15 @@ class Callback(Logging):
     def on_after_backward(self, trainer: Trainer, pl_module: TaskModule) -> None: ...
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: TaskModule, optimizer: Optimizer) -> None: ...
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: dict[str, Any]) -> None: ...
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: dict[str, Any]) -> None: ...
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: StateDict) -> None: ...
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: StateDict) -> None: ...
 
     # The rest serves the built-in callbacks, and may change.
 
-    def _after_update(self, trainer: Any, pl_module: TaskModule) -> None:
+    def _after_update(self, trainer: Trainer, pl_module: TaskModule) -> None:
         """Once for each step, before the schedulers. It must not stop the run, as no vote follows."""
 
-    def _after_evaluation(self, trainer: Any, pl_module: TaskModule, complete: bool) -> None:
+    def _after_evaluation(self, trainer: Trainer, pl_module: TaskModule, complete: bool) -> None:
         """A validation or an Evaluator has synced its values: before its end hooks, and `complete` after them."""
 
     def _release(self, keep: bool) -> None:
@@ -104,8 +119,13 @@ class Callback(Logging):
         """
 
 
-def as_callbacks(given: Any) -> list[Callback]:
-    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+def attach(callbacks: Iterable[Callback], module: TaskModule) -> None:
+    """Make the callbacks' `log` the module's."""
+    _MODULES.update({id(callback): module for callback in callbacks})
+
+
+def as_callbacks(given: object) -> list[Callback]:
+    callbacks: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigurationError(f"callbacks holds {callback!r}, which is no instance of structlit.Callback.")

@@ -4,15 +4,15 @@ import math
 import os
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
-from typing import Any
 
 from structlit.callbacks.base import Callback
 from structlit.errors import ConfigurationError
 from structlit.storage import Location
 from structlit.utils.checks import check_choice, check_whole, seconds
+from structlit.utils.types import StateDict
 
 _DEFAULT_INTERVAL = 30 * 60.0
 
@@ -74,9 +74,6 @@ class ModelCheckpoint(Callback):
         self.save_weights_only = save_weights_only
         self.auto_insert_metric_name = auto_insert_metric_name
 
-        periodic = (every_n_train_steps, every_n_epochs, train_time_interval) != (None, None, None)
-        self._epochs = every_n_epochs if periodic else 1
-        self._seconds = seconds("train_time_interval", train_time_interval) if periodic else _DEFAULT_INTERVAL
         for name, text, kind in (
             ("dirpath", dirpath, str | os.PathLike),
             ("filename", filename, str),
@@ -84,101 +81,127 @@ class ModelCheckpoint(Callback):
         ):
             if text is not None and not isinstance(text, kind):
                 raise ConfigurationError(f"{name}={text!r}, but it must be a string, or None.")
-        try:
-            self._fields = list(string.Formatter().parse(filename or "{epoch}-{step}"))
-            if all(key is None for _, key, _, _ in self._fields):
-                # Nothing is overwritten, so a fixed name such as "best" would stay with an outdated checkpoint.
-                self._fields.append(("-", "step", "", None))
-            for _, _, spec, _ in self._fields:
-                format(0, spec or "")
-        except ValueError as error:
-            raise ConfigurationError(f'filename={filename!r} is not a template like "{{epoch}}": {error}.') from None
-        self._guesses: tuple[str, ...] = ()
-        """For the Engine's own instance: names to monitor if one turns out to be logged."""
-        self._folder: Location | None = None
-        self._kept: list[Kept] = []
-        self._retired: list[Kept] = []
-        """What the newest one has pushed out. They serve again if that one turns out not to have been committed."""
+        self._retention = Retention(self)
 
     @property
     def best_model_path(self) -> str:
         """The best checkpoint's folder or, without a monitor, the newest one's. Empty if there is none."""
-        return self._path(self._best() if self.monitor else self._last())
+        return self._retention.path(self._retention.best() if self.monitor else self._retention.last())
 
     @property
     def best_model_score(self) -> float | None:
-        best = self._best()
+        best = self._retention.best()
         return best.score if best else None
 
     @property
     def last_model_path(self) -> str:
-        return self._path(self._last())
+        return self._retention.path(self._retention.last())
 
     @property
     def state_key(self) -> str:
-        return (
-            "ModelCheckpoint" if self._guesses or not self.monitor else f"ModelCheckpoint[{self.mode} {self.monitor}]"
-        )
+        ranked = self.monitor and not self._retention.guesses
+        return f"ModelCheckpoint[{self.mode} {self.monitor}]" if ranked else "ModelCheckpoint"
 
-    def state_dict(self) -> dict[str, Any]:
-        kept, retired = ([asdict(each) for each in entries] for entries in (self._kept, self._retired))
-        return {"monitor": self.monitor, "mode": self.mode, "kept": kept, "retired": retired}
+    def state_dict(self) -> StateDict:
+        return self._retention.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._kept, self._retired = ([Kept(**each) for each in state_dict.get(key, ())] for key in ("kept", "retired"))
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self._retention.load_state_dict(state_dict)
+
+
+def retentions(callbacks: Iterable[object]) -> list["Retention"]:
+    return [callback._retention for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+
+
+class Retention:
+    """The checkpoints that one ModelCheckpoint keeps, and how it ranks and names them."""
+
+    def __init__(self, callback: ModelCheckpoint) -> None:
+        self.callback, filename, interval = callback, callback.filename, callback.train_time_interval
+        periodic = (callback.every_n_train_steps, callback.every_n_epochs, interval) != (None, None, None)
+        self.epochs = callback.every_n_epochs if periodic else 1
+        self.seconds = seconds("train_time_interval", interval) if periodic else _DEFAULT_INTERVAL
+        try:
+            self.fields = list(string.Formatter().parse(filename or "{epoch}-{step}"))
+            if all(key is None for _, key, _, _ in self.fields):
+                # Nothing is overwritten, so a fixed name such as "best" would stay with an outdated checkpoint.
+                self.fields.append(("-", "step", "", None))
+            for _, _, spec, _ in self.fields:
+                format(0, spec or "")
+        except ValueError as error:
+            raise ConfigurationError(f'filename={filename!r} is not a template like "{{epoch}}": {error}.') from None
+        self.guesses: tuple[str, ...] = ()
+        """For the Engine's own instance: names to monitor if one turns out to be logged."""
+        self.folder: Location | None = None
+        self.kept: list[Kept] = []
+        self.retired: list[Kept] = []
+        """What the newest one has pushed out. They serve again if that one turns out not to have been committed."""
+
+    def state_dict(self) -> StateDict:
+        kept, retired = ([asdict(each) for each in entries] for entries in (self.kept, self.retired))
+        return {"monitor": self.callback.monitor, "mode": self.callback.mode, "kept": kept, "retired": retired}
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self.kept, self.retired = ([Kept(**each) for each in state_dict.get(key, ())] for key in ("kept", "retired"))
         monitor = state_dict.get("monitor")
-        if self._guesses:
-            self.monitor = monitor if monitor in self._guesses else None
-        if not self._ranks_like(state_dict):
-            for kept in self._kept + self._retired:
+        if self.guesses:
+            self.callback.monitor = monitor if monitor in self.guesses else None
+        if not self.ranks_like(state_dict):
+            for kept in self.kept + self.retired:
                 kept.score, kept.metrics = None, {}
 
-    def _ranks_like(self, state_dict: dict[str, Any]) -> bool:
+    def ranks_like(self, state_dict: StateDict) -> bool:
         """Whether the scores in that state are by this one's monitor and mode."""
         monitor = state_dict.get("monitor")
-        names = (None, *self._guesses) if self._guesses else (self.monitor,)
-        return monitor in names and (monitor is None or state_dict["mode"] == self.mode)
+        names = (None, *self.guesses) if self.guesses else (self.callback.monitor,)
+        return monitor in names and (monitor is None or state_dict["mode"] == self.callback.mode)
 
-    def _add(self, new: Kept) -> None:
-        keep = self._select([*self._kept, new])[0]
-        self._retired = [kept for kept in self._kept if kept not in keep]
-        self._kept = [kept for kept in self._kept if kept in keep] + [new]
+    def add(self, new: Kept) -> None:
+        keep = self.select([*self.kept, new])[0]
+        self.retired = [kept for kept in self.kept if kept not in keep]
+        self.kept = [kept for kept in self.kept if kept in keep] + [new]
 
-    def _reconcile(self, exists: Callable[[Kept], bool]) -> None:
+    def reconcile(self, exists: Callable[[Kept], bool]) -> None:
         """Forget what is not in storage, and take back what was retired in its favour."""
-        entries = sorted(filter(exists, self._retired + self._kept), key=lambda kept: kept.sequence)
-        keep = self._select(entries)[0]
-        self._retired = [kept for kept in entries if kept in self._retired and kept not in keep]
-        self._kept = [kept for kept in entries if kept not in self._retired]
+        entries = sorted(filter(exists, self.retired + self.kept), key=lambda kept: kept.sequence)
+        keep = self.select(entries)[0]
+        self.retired = [kept for kept in entries if kept in self.retired and kept not in keep]
+        self.kept = [kept for kept in entries if kept not in self.retired]
 
-    def _path(self, kept: Kept | None) -> str:
-        return "" if kept is None or self._folder is None else str(self._folder / kept.name)
+    def location(self, kept: Kept) -> Location:
+        assert self.folder is not None
+        return self.folder / kept.name
 
-    def _last(self) -> Kept | None:
-        return self._kept[-1] if self._kept else None
+    def path(self, kept: Kept | None) -> str:
+        return "" if kept is None or self.folder is None else str(self.folder / kept.name)
 
-    def _best(self) -> Kept | None:
-        return next(iter(self._ranked(self._kept)), None)
+    def last(self) -> Kept | None:
+        return self.kept[-1] if self.kept else None
 
-    def _ranked(self, entries: list[Kept]) -> list[Kept]:
+    def best(self) -> Kept | None:
+        return next(iter(self.ranked(self.kept)), None)
+
+    def ranked(self, entries: list[Kept]) -> list[Kept]:
         """Those with a score, best first. Of equals, the earlier is the better."""
-        sign = 1 if self.mode == "min" else -1
+        sign = 1 if self.callback.mode == "min" else -1
         scored = [kept for kept in entries if kept.score is not None and not math.isnan(kept.score)]
         return sorted(scored, key=lambda kept: sign * (kept.score or 0.0))
 
-    def _select(self, entries: list[Kept]) -> tuple[list[Kept], list[Kept]]:
+    def select(self, entries: list[Kept]) -> tuple[list[Kept], list[Kept]]:
         """Of these, oldest first: all to keep, and those that are kept for more than being recent."""
-        if self.save_top_k == -1:
+        if self.callback.save_top_k == -1:
             return entries, entries
-        best = self._ranked(entries)[: self.save_top_k] if self.monitor else []
-        recent = self.keep_last if self.monitor else max(self.keep_last, self.save_top_k)
+        best = self.ranked(entries)[: self.callback.save_top_k] if self.callback.monitor else []
+        recent = (
+            self.callback.keep_last if self.callback.monitor else max(self.callback.keep_last, self.callback.save_top_k)
+        )
         newest = entries[-recent:] if recent else []
         return [kept for kept in entries if kept in best or kept in newest], best
 
-    def _name(self, values: dict[str, float]) -> str:
+    def name(self, values: dict[str, float]) -> str:
         """The folder name. Whatever the template and the metrics' names hold, it is one path component."""
         text = ""
-        for literal, key, spec, _ in self._fields:
+        for literal, key, spec, _ in self.fields:
             text += literal
             if key is None:
                 continue
@@ -187,6 +210,6 @@ class ModelCheckpoint(Callback):
                 shown = str(value).lower()
             else:
                 shown = format(int(value) if (spec or "").endswith(tuple("dxXob")) else value, spec or "")
-            text += f"{key}={shown}" if self.auto_insert_metric_name else shown
+            text += f"{key}={shown}" if self.callback.auto_insert_metric_name else shown
         text = re.sub(r'[/\\:*?"<>|#%\[\]\x00-\x1f]', "_", text)
         return text.encode(errors="replace")[:200].decode(errors="ignore").strip(". ") or "checkpoint"

@@ -1,12 +1,15 @@
 """Stopping when a metric no longer improves."""
 
 import math
-from typing import Any
 
 from structlit.callbacks.base import Callback
+from structlit.callbacks.context import CallbackContext, context_of
+from structlit.callbacks.evaluator import evaluators
 from structlit.errors import ConfigurationError, never_logged, warn
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
 from structlit.utils.checks import check_choice, check_whole, is_number
+from structlit.utils.types import StateDict
 
 
 class EarlyStopping(Callback):
@@ -61,60 +64,58 @@ class EarlyStopping(Callback):
     def state_key(self) -> str:
         return f"EarlyStopping[{self.mode} {self.monitor}]"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         if self._score is None:
             return {}
         counts = {"best_score": self.best_score, "wait_count": self.wait_count, "stopped_epoch": self.stopped_epoch}
         return counts | {"score": self._score, "step": self._step}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self.best_score, self.wait_count = state_dict["best_score"], state_dict["wait_count"]
         self.stopped_epoch, self._score, self._step = (state_dict[key] for key in ("stopped_epoch", "score", "step"))
 
-    def setup(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None:
         if stage == "fit":
             self._reset()
 
-    def on_train_start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         # Judged anew, so that a stopped run stays stopped unless it is given more patience.
-        self._stop_if_due(trainer)
+        self._stop_if_due(context_of(trainer))
 
-    def _after_evaluation(self, trainer: Any, pl_module: TaskModule, complete: bool) -> None:
-        board = trainer.board
-        if trainer.closing:
-            return
-        if self.monitor not in board.values:
+    def _after_evaluation(self, trainer: Trainer, pl_module: TaskModule, complete: bool) -> None:
+        run = context_of(trainer)
+        if self.monitor not in run.metrics.synced.values:
             # An epoch may last the whole run, so a typo cannot always wait for its end.
-            in_training = any(self.monitor.startswith(name) for name in trainer.train_meters.meters)
-            if complete and not in_training and not trainer.hooks.on_train_epoch_end:
-                self._miss(trainer)
-        elif self.check_on_train_epoch_end is False or (
-            self.check_on_train_epoch_end is None and self._is_new(trainer)
-        ):
-            self._check(trainer)
+            in_training = any(self.monitor.startswith(name) for name in run.metrics.train.meters)
+            if complete and not in_training and not run.hooks.on_train_epoch_end:
+                self._miss(run)
+        elif self.check_on_train_epoch_end is False or (self.check_on_train_epoch_end is None and self._is_new(run)):
+            self._check(run)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: TaskModule) -> None:
-        if self.monitor not in trainer.board.values:
-            self._miss(trainer)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        run = context_of(trainer)
+        if self.monitor not in run.metrics.synced.values:
+            self._miss(run)
         elif self.check_on_train_epoch_end is None:
-            if self._is_new(trainer) or self.monitor not in trainer.board.summaries:
-                self._check(trainer)
-        elif self.check_on_train_epoch_end or not (trainer.val_feeds or trainer.evaluate_extra):
-            self._check(trainer)
+            if self._is_new(run) or self.monitor not in run.metrics.synced.summaries:
+                self._check(run)
+        elif self.check_on_train_epoch_end or not (run.feeds.evaluation or evaluators(run.hooks.callbacks)):
+            self._check(run)
 
-    def _is_new(self, run: Any) -> bool:
+    def _is_new(self, run: CallbackContext) -> bool:
         """Whether the monitor sums up an evaluation or epoch that has ended at this step."""
-        return self.monitor in run.board.summaries and run.board.steps[self.monitor] == run.progress.step
+        synced = run.metrics.synced
+        return self.monitor in synced.summaries and synced.steps[self.monitor] == run.progress.step
 
-    def _check(self, run: Any) -> None:
-        score, step = run.board.values[self.monitor], run.board.steps[self.monitor]
+    def _check(self, run: CallbackContext) -> None:
+        score, step = run.metrics.synced.values[self.monitor], run.metrics.synced.steps[self.monitor]
         if step <= self._step:
             return
         self._score, self._step = score, step
         if self._better(score, self.best_score, by=self.min_delta):
             self.best_score, self.wait_count = score, 0
             if self.verbose:
-                run.display.note(f"{self.monitor} improved to {score:.6g}.")
+                run.note(f"{self.monitor} improved to {score:.6g}.")
         else:
             self.wait_count += 1
         self._stop_if_due(run)
@@ -122,7 +123,7 @@ class EarlyStopping(Callback):
     def _better(self, one: float, other: float, by: float = 0.0) -> bool:
         return one + by < other if self.mode == "min" else one - by > other
 
-    def _stop_if_due(self, run: Any) -> None:
+    def _stop_if_due(self, run: CallbackContext) -> None:
         if (score := self._score) is None:
             return
         if self.check_finite and not math.isfinite(score):
@@ -135,21 +136,22 @@ class EarlyStopping(Callback):
             reason = f"has not improved on {self.best_score:.6g} in {self.wait_count} check(s)"
         else:
             return
-        run.should_stop, self.stopped_epoch = True, run.last_epoch
-        run.display.note(f"Stopping early: {self.monitor} {reason}.")
+        run.stop.should_stop, self.stopped_epoch = True, run.progress.last_epoch
+        run.note(f"Stopping early: {self.monitor} {reason}.")
 
-    def _miss(self, run: Any) -> None:
+    def _miss(self, run: CallbackContext) -> None:
         """A typo ends the run in good order and is raised afterwards, so that it costs no training."""
-        validated = run.progress.validated_step >= 0 or not run.val_feeds
-        if self._missed or not validated or any(callback._logs_later for callback in run.callbacks):
+        validated = run.progress.validated_step >= 0 or not run.feeds.evaluation
+        if self._missed or not validated or run.hooks.more_to_log():
             return
         self._missed = True
         if self.strict:
-            run.should_stop = True
-        elif run.is_global_zero:
-            warn(str(never_logged("EarlyStopping", self.monitor, run.board.values)))
+            run.stop.should_stop = True
+        elif run.world.rank == 0:
+            warn(str(never_logged("EarlyStopping", self.monitor, run.metrics.synced.values)))
 
-    def on_train_end(self, trainer: Any, pl_module: TaskModule) -> None:
-        finished = trainer.failure is None and not trainer.votes.signal and trainer.progress.step > 0
-        if self.strict and finished and self.monitor not in trainer.board.values:
-            raise never_logged("EarlyStopping", self.monitor, trainer.board.values)
+    def on_train_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        run = context_of(trainer)
+        finished = run.phase.failure is None and not run.stop.signal and run.progress.step > 0
+        if self.strict and finished and self.monitor not in run.metrics.synced.values:
+            raise never_logged("EarlyStopping", self.monitor, run.metrics.synced.values)

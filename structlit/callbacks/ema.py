@@ -1,25 +1,29 @@
 """An exponential moving average of the weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from structlit.callbacks.base import Callback
-from structlit.checkpoint.average import EMA_KEY
+from structlit.callbacks.context import context_of
+from structlit.checkpoint.ema import EMA_KEY
 from structlit.distributed.dtensor import is_distributed, local, split_like, whole
 from structlit.errors import CheckpointError, ConfigurationError
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
 from structlit.utils.checks import check_whole, is_number
+from structlit.utils.torch_private import foreach_copy, own_parameters, persistent_buffers
+from structlit.utils.types import StateDict
 from structlit.utils.weights import clean_name
 
 Weights = dict[str, torch.Tensor]
-_Place = tuple[dict[str, Any], str]
-"""Where to find a tensor now. A module may replace a buffer, where it only ever changes a parameter in place."""
+_Place = Callable[[], torch.Tensor]
+"""Finds a tensor as it is now, since a module may replace one."""
 
 
 class EMA(Callback):
@@ -42,16 +46,16 @@ class EMA(Callback):
         """The names that have no meaningful average: integers, and masks that hold infinities."""
         self._raw: Weights | None = None
         """The raw weights, while the module holds the average."""
-        self._groups: dict[tuple[bool, Any, Any], list[tuple[torch.Tensor, _Place]]] | None = None
+        self._groups: dict[tuple[bool, torch.device, torch.dtype], list[tuple[torch.Tensor, _Place]]] | None = None
 
     @property
     def state_key(self) -> str:
         return EMA_KEY
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"average": dict(self._average), "copied": list(self._copied)} if self._average else {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self._forget()
         self._average, self._copied = dict(state_dict["average"]), list(state_dict["copied"])
 
@@ -64,18 +68,18 @@ class EMA(Callback):
         with _holding(module, self._raw):
             yield
 
-    def setup(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None:
         if stage == "fit":
             self._forget()
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         # No earlier, because start hooks may still load weights.
         if not self._average:
             self._start(trainer, pl_module)
 
-    def _start(self, run: Any, module: nn.Module) -> None:
+    def _start(self, trainer: Trainer, module: nn.Module) -> None:
         live = _tensors(_places(module))
-        if run.progress.step < self.update_starting_at_step or any(map(nn.parameter.is_lazy, live.values())):
+        if trainer.global_step < self.update_starting_at_step or any(map(nn.parameter.is_lazy, live.values())):
             return
         self._average = live
         self._copied = [name for name, tensor in live.items() if not _can_average(tensor)]
@@ -86,18 +90,18 @@ class EMA(Callback):
         places = _places(module)
         _check_fit(self._average, _tensors(places))
         self._groups, own = defaultdict(list), {}
-        for name, (owner, key) in places.items():
-            live, copied = owner[key], name in self._copied
+        for name, place in places.items():
+            live, copied = place(), name in self._copied
             if id(live) not in own:
                 # In 16 bits, a step of a thousandth of the difference would be rounded away.
                 dtype = live.dtype if copied else torch.promote_types(live.dtype, torch.float32)
                 average = own[id(live)] = torch.empty_like(live, dtype=dtype, requires_grad=False)
                 _put(average, self._average[name])
-                self._groups[copied, live.device, live.dtype].append((local(average), (owner, key)))
+                self._groups[copied, live.device, live.dtype].append((local(average), place))
             self._average[name] = own[id(live)]
 
     @torch.no_grad()
-    def _after_update(self, trainer: Any, pl_module: TaskModule) -> None:
+    def _after_update(self, trainer: Trainer, pl_module: TaskModule) -> None:
         if not self._average:
             self._start(trainer, pl_module)
             return
@@ -106,35 +110,22 @@ class EMA(Callback):
         update = get_ema_multi_avg_fn(self.decay)
         for (copied, _, _), group in (self._groups or {}).items():
             averages, dtype = [average for average, _ in group], group[0][0].dtype
-            weights = [local(owner[key]) for _, (owner, key) in group]
+            weights = [local(place()) for _, place in group]
             if copied:
-                torch._foreach_copy_(averages, weights)
+                foreach_copy(averages, weights)
             else:
                 update(averages, [each if each.dtype == dtype else each.to(dtype) for each in weights], None)
 
-    @contextmanager
-    def _applied(self, run: Any) -> Iterator[None]:
-        """The module holds the average inside this block, if that has begun. Every rank must enter it."""
-        if self._raw is not None or not self._average:
-            yield
-            return
-        with _holding(run.module, self._average) as self._raw:
-            try:
-                # Each rank has averaged its own running statistics, and checkpoints hold rank 0's.
-                run.strategy._sync_buffers(everything=True)
-                yield
-            finally:
-                self._raw = None
-
-    def on_train_end(self, trainer: Any, pl_module: TaskModule) -> None:
-        if trainer.failure is None and self._average:
-            trainer.strategy._sync_buffers(everything=True)
+    def on_train_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        run = context_of(trainer)
+        if run.phase.failure is None and self._average:
+            run.strategy.sync_buffers(everything=True)
             self._raw = _replace(_places(pl_module), self._average)
-            trainer.strategy._sync_buffers(everything=True)
+            run.strategy.sync_buffers(everything=True)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: TaskModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: TaskModule, checkpoint: StateDict) -> None:
         weights = checkpoint["state_dict"]
-        if trainer.stage != "fit":
+        if trainer.state.fn != "fit":
             # The module's weights are the ones in use, and need not be those that were averaged.
             checkpoint["callbacks"].pop(EMA_KEY, None)
         elif self._raw is not None:
@@ -148,20 +139,49 @@ class EMA(Callback):
                 weights[name] = gathered.cpu() if keep else tensor
 
 
+@contextmanager
+def averaged_weights(
+    callbacks: Iterable[Callback], module: nn.Module, sync_buffers: Callable[[bool], None]
+) -> Iterator[None]:
+    """The module holds an EMA's average inside this block, if one has begun. Every rank must enter it."""
+    ema = next((each for each in callbacks if isinstance(each, EMA)), None)
+    if ema is None or ema._raw is not None or not ema._average:
+        yield
+        return
+    with _holding(module, ema._average) as ema._raw:
+        try:
+            # Each rank has averaged its own running statistics, and checkpoints hold rank 0's.
+            sync_buffers(True)
+            yield
+        finally:
+            ema._raw = None
+
+
+def keep_raw_weights(callbacks: Iterable[Callback], raw: Weights | None) -> None:
+    """Tell an EMA which weights the module would have without it, when the average has been loaded into that."""
+    for callback in callbacks:
+        if isinstance(callback, EMA):
+            callback._raw = raw
+
+
 def _places(module: nn.Module) -> dict[str, _Place]:
     """The parameters and persistent buffers, by their names in a checkpoint."""
     return {
-        # FSDP puts another object in a shard's place while the parameter is gathered, and an exception leaves it there.
-        clean_name(f"{path}.{key}".lstrip(".")): ({key: tensor} if is_distributed(tensor) else owner, key)
+        clean_name(f"{path}.{key}".lstrip(".")): _place(part, key)
         for path, part in module.named_modules(remove_duplicate=False)
-        for owner in (part._parameters, part._buffers)
-        for key, tensor in owner.items()
-        if tensor is not None and key not in part._non_persistent_buffers_set and tensor.layout == torch.strided
+        for key in (*own_parameters(part), *persistent_buffers(part))
+        if getattr(part, key).layout == torch.strided
     }
 
 
+def _place(part: nn.Module, key: str) -> _Place:
+    # FSDP puts another object in a shard's place while the parameter is gathered, and an exception leaves it there.
+    tensor = getattr(part, key)
+    return (lambda: tensor) if is_distributed(tensor) else partial(getattr, part, key)
+
+
 def _tensors(places: dict[str, _Place]) -> Weights:
-    return {name: owner[key] for name, (owner, key) in places.items()}
+    return {name: place() for name, place in places.items()}
 
 
 def _can_average(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Evaluator: what an extra evaluation runs on, and when. The fit loop runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -8,8 +8,11 @@ from structlit.callbacks.base import Callback, as_callbacks
 from structlit.callbacks.checkpoint import ModelCheckpoint
 from structlit.callbacks.ema import EMA
 from structlit.errors import ConfigurationError
+from structlit.progress import Progress
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
 from structlit.utils.checks import check_whole
+from structlit.utils.types import StateDict
 
 
 class Evaluator(Callback):
@@ -21,13 +24,13 @@ class Evaluator(Callback):
 
     def __init__(
         self,
-        dataloaders: Any = None,
+        dataloaders: object = None,
         *,
         prefix: str,
         every_n_epochs: int | None = None,
         every_n_train_steps: int | None = None,
         callbacks: Callback | Sequence[Callback] | None = None,
-        context: Callable[[Any], AbstractContextManager[Any]] | None = None,
+        context: Callable[[Any], AbstractContextManager[object]] | None = None,
     ) -> None:
         if not isinstance(prefix, str) or not prefix:
             raise ConfigurationError(
@@ -63,32 +66,50 @@ class Evaluator(Callback):
     def state_key(self) -> str:
         return f"Evaluator[{self.prefix}]"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"step": self._step, "callbacks": [[c.state_key, c.state_dict()] for c in self.callbacks]}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self._step, saved = state_dict["step"], list(state_dict["callbacks"])
         for callback in self.callbacks:
             place = next((index for index, (key, _) in enumerate(saved) if key == callback.state_key), None)
             if place is not None and (state := saved.pop(place)[1]):
                 callback.load_state_dict(state)
 
-    def setup(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None:
         if stage == "fit":
             self._step = -1
             for callback in self.callbacks:
                 callback.setup(trainer, pl_module, stage)
 
-    def on_exception(self, trainer: Any, pl_module: TaskModule, exception: BaseException) -> None:
-        if trainer.stage == "fit":
+    def on_exception(self, trainer: Trainer, pl_module: TaskModule, exception: BaseException) -> None:
+        if trainer.state.fn == "fit":
             self._tell_all("on_exception", trainer, pl_module, exception)
 
-    def teardown(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None:
         if stage == "fit":
             self._tell_all("teardown", trainer, pl_module, stage)
 
-    def _tell_all(self, hook: str, *args: Any) -> None:
+    def _tell_all(self, hook: str, *args: object) -> None:
         """In order, and even if one raises."""
         with ExitStack() as stack:
             for callback in reversed(self.callbacks):
                 stack.callback(getattr(callback, hook), *args)
+
+
+def evaluators(callbacks: Iterable[Callback]) -> list[Evaluator]:
+    return [callback for callback in callbacks if isinstance(callback, Evaluator)]
+
+
+def is_due(evaluator: Evaluator, moment: str, progress: Progress, max_epochs: int) -> bool:
+    """At the end of a "step", of an "epoch" or of the "fit". It runs at most once at a step."""
+    steps, epochs = evaluator.every_n_train_steps, evaluator.every_n_epochs
+    if evaluator._step == progress.step:
+        return False
+    if moment == "step":
+        return bool(steps and progress.step % steps == 0)
+    return moment == "fit" or progress.epoch + 1 == max_epochs or bool(epochs and (progress.epoch + 1) % epochs == 0)
+
+
+def note_done(evaluator: Evaluator, progress: Progress) -> None:
+    evaluator._step = progress.step

@@ -1,15 +1,17 @@
 """Freezing parts of the module for some epochs, for fine-tuning."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from structlit.callbacks.base import Callback
+from structlit.callbacks.context import context_of
 from structlit.errors import ConfigurationError, suggest
+from structlit.optim.managed import parameters_of
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
 from structlit.utils.checks import check_whole
+from structlit.utils.torch_private import is_norm_layer
 from structlit.utils.weights import clean_name
 
 
@@ -33,7 +35,7 @@ class Freeze(Callback):
             check_whole("until_epoch", until_epoch, from_epoch)
         self.from_epoch, self.until_epoch, self.train_bn = from_epoch, until_epoch, train_bn
 
-    def on_fit_start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         named = (*pl_module.named_modules(remove_duplicate=False), *pl_module.named_parameters(remove_duplicate=False))
         known = [clean_name(name) for name, _ in named if name]
         for name in self.names:
@@ -42,37 +44,37 @@ class Freeze(Callback):
                     f"Freeze names {name!r}, but {type(pl_module).__name__} has no such submodule or parameter. "
                     + suggest(name, known[:1000])
                 )
-        optimized = {id(parameter) for unit in trainer.units.values() for parameter in unit.parameters()}
+        optimized = {id(parameter) for optimizer in trainer.optimizers for parameter in parameters_of(optimizer)}
         if self.until_epoch is not None and optimized.isdisjoint(self._targets(trainer)):
             raise ConfigurationError(
                 f"Freeze is to let {', '.join(map(repr, self.names))} train from epoch {self.until_epoch}, but no "
                 "optimizer has a trainable parameter of it. Leave the freezing to Freeze, and optimize all parameters."
             )
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         epoch = trainer.current_epoch
         # All are asked, so that one does not thaw what another holds.
         active = [each for each in trainer.callbacks if isinstance(each, Freeze) and each._holds(epoch)]
         self._switch(trainer, frozen={key for each in active for key in each._targets(trainer)})
 
-    def on_fit_end(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._switch(trainer, frozen=set())
 
     def _holds(self, epoch: int) -> bool:
         return self.from_epoch <= epoch and (self.until_epoch is None or epoch < self.until_epoch)
 
-    def _switch(self, run: Any, frozen: set[int]) -> None:
-        for key, target in self._targets(run).items():
+    def _switch(self, trainer: Trainer, frozen: set[int]) -> None:
+        for key, target in self._targets(trainer).items():
             setattr(target, "training" if isinstance(target, nn.Module) else "requires_grad", key not in frozen)
 
-    def _targets(self, run: Any) -> dict[int, Any]:
+    def _targets(self, trainer: Trainer) -> dict[int, nn.Module | nn.Parameter]:
         """The parameters and normalisation layers that it switches, by id. What `fit` found frozen stays so."""
-        module, first = run.module, run.first_switches
+        module, first = trainer.lightning_module, context_of(trainer).modes.initial
         live = {id(p) for name, p in module.named_parameters() if first["requires_grad"].get(name)}
         live |= {id(part) for name, part in module.named_modules() if first["training"].get(name)}
-        targets: list[Any] = []
+        targets: list[nn.Module | nn.Parameter] = []
         for path, part in module.named_modules(remove_duplicate=False):
-            is_norm = isinstance(part, _NormBase)
+            is_norm = is_norm_layer(part)
             if not (is_norm and self.train_bn):
                 own = part.named_parameters(path, recurse=False, remove_duplicate=False)
                 targets += [parameter for name, parameter in own if self._covers(name)]

@@ -2,14 +2,15 @@
 
 import time
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import torch
 
 from structlit.callbacks.base import Callback
+from structlit.callbacks.context import context_of
 from structlit.devices import device_for
 from structlit.errors import warn
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
 from structlit.utils.checks import check_whole
 
@@ -28,20 +29,20 @@ class LatencyMonitor(Callback):
         """By the suffix of the loader's metrics."""
         self._began = 0.0
 
-    def _start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def _start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._seconds = defaultdict(list)
 
-    def _start_batch(self, trainer: Any, pl_module: TaskModule, *batch: Any) -> None:
+    def _start_batch(self, trainer: Trainer, pl_module: TaskModule, *batch: object) -> None:
         self._began = _now(pl_module.device)
 
-    def _end_batch(self, trainer: Any, pl_module: TaskModule, *batch: Any) -> None:
-        self._seconds[trainer.meters.suffix].append(_now(pl_module.device) - self._began)
+    def _end_batch(self, trainer: Trainer, pl_module: TaskModule, *batch: object) -> None:
+        self._seconds[context_of(trainer).metrics.current.suffix].append(_now(pl_module.device) - self._began)
 
-    def _report(self, trainer: Any, pl_module: TaskModule) -> None:
+    def _report(self, trainer: Trainer, pl_module: TaskModule) -> None:
         if trainer.sanity_checking:
             return
         values = {"parameters": float(sum(parameter.numel() for parameter in pl_module.parameters()))}
-        ranks = trainer.world.all_gather(self._seconds, "latencies")
+        ranks = context_of(trainer).world.all_gather(self._seconds, "latencies")
         for suffix in dict.fromkeys(suffix for theirs in ranks for suffix in theirs):
             if warm := [seconds for theirs in ranks for seconds in theirs.get(suffix, [])[self.warmup_batches :]]:
                 median, slow = 1000 * np.percentile(warm, [50, 95])

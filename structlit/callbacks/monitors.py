@@ -1,15 +1,17 @@
 """Logging what the optimizers do: their rates, and the size of their gradients."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from structlit.callbacks.base import Callback
+from structlit.callbacks.context import context_of
 from structlit.distributed.dtensor import whole
 from structlit.errors import ConfigurationError
 from structlit.optim.managed import stored_values
+from structlit.optim.optimizers import Optimizers
+from structlit.protocol import Trainer
 from structlit.task import TaskModule
 from structlit.utils.checks import check_choice, is_number
 
@@ -28,20 +30,21 @@ class LearningRateMonitor(Callback):
         self.logging_interval, self.log_momentum = logging_interval, log_momentum
         self.log_weight_decay = log_weight_decay
 
-    def _after_update(self, trainer: Any, pl_module: TaskModule) -> None:
-        progress, intervals = trainer.progress, {schedule.interval for schedule in trainer.schedules}
+    def _after_update(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        run = context_of(trainer)
+        progress, intervals = run.progress, {schedule.interval for schedule in run.optimizers.schedules}
         by_step = self.logging_interval == "step" or (self.logging_interval is None and intervals != {"epoch"})
-        if progress.step % trainer.settings.log_every_n_steps == 0 if by_step else progress.epoch_steps == 1:
-            for name, value in self._values(trainer):
+        if progress.step % trainer.log_every_n_steps == 0 if by_step else progress.epoch_steps == 1:
+            for name, value in self._values(run.optimizers):
                 # The ranks agree, and a maximum comes through their sync without rounding.
                 pl_module.log(name, float(value), on_step=by_step, on_epoch=not by_step, reduce_fx="max", batch_size=1)
-            trainer.train_meters.commit_hooks(progress.step)
+            run.metrics.train.commit_hooks(progress.step)
 
-    def _values(self, run: Any) -> Iterator[tuple[str, Any]]:
-        for name, unit in run.units.items():
+    def _values(self, optimizers: Optimizers) -> Iterator[tuple[str, float | torch.Tensor]]:
+        for name, unit in optimizers.managed.items():
             groups = unit.optimizer.param_groups
-            labels = (each.name for each in run.schedules if each.name and each.scheduler.optimizer is unit.optimizer)
-            stem = next(labels, f"lr-{name if len(run.units) > 1 else type(unit.optimizer).__name__}")
+            labels = (s.name for s in optimizers.schedules if s.name and s.scheduler.optimizer is unit.optimizer)
+            stem = next(labels, f"lr-{name if len(optimizers.managed) > 1 else type(unit.optimizer).__name__}")
             for number, group in enumerate(groups, 1):
                 key = f"{stem}/{group.get('name', f'pg{number}')}" if len(groups) > 1 or "name" in group else stem
                 if group.get("lr") is not None:
@@ -63,11 +66,12 @@ class GradientNormMonitor(Callback):
             raise ConfigurationError(f'norm_type={norm_type!r}, but it must be a positive number or float("inf").')
         self.norm_type = float(norm_type)
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: TaskModule, optimizer: Optimizer) -> None:
-        if (trainer.progress.step + 1) % trainer.settings.log_every_n_steps:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: TaskModule, optimizer: Optimizer) -> None:
+        if (trainer.global_step + 1) % trainer.log_every_n_steps:
             return
-        name, unit = next(item for item in trainer.units.items() if item[1].optimizer is optimizer)
+        managed = context_of(trainer).optimizers.managed
+        name, unit = next(item for item in managed.items() if item[1].optimizer is optimizer)
         gradients = [stored_values(each) for each in unit.gradients()]
         norm = torch.nn.utils.get_total_norm(gradients, self.norm_type)
-        name = f"grad_norm/{name}" if len(trainer.units) > 1 else "grad_norm"
+        name = f"grad_norm/{name}" if len(managed) > 1 else "grad_norm"
         pl_module.log(name, whole(norm), reduce_fx="max", batch_size=1)

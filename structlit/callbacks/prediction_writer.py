@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from structlit.callbacks.base import Callback
 from structlit.callbacks.rows import FORMATS, JSONLines, Row
 from structlit.errors import ConfigurationError
-from structlit.settings import locate
+from structlit.protocol import Trainer
+from structlit.settings import Settings, locate
 from structlit.storage import Location, redact
 from structlit.storage.draft import Draft
 from structlit.task import TaskModule
@@ -41,17 +43,17 @@ class PredictionWriter(Callback):
         self._files: list[Location] = []
         self._drafts: dict[int, tuple[Draft, JSONLines]] = {}
 
-    def _open(self, run: Any, names: list[str]) -> None:
+    def _open(self, settings: Settings, rank: int, names: list[str]) -> None:
         """Only rank 0 touches storage, so the ranks need share none."""
         options = self.storage_options
         if options is None:
-            options = locate(self.path, run.settings).options
+            options = locate(self.path, settings).options
         self.paths, self._files = [], [self._file(name, len(names) > 1, options) for name in names]
         if len({file.url.casefold() for file in self._files}) < len(names):
             raise ConfigurationError(f"Two of the data sets {names} would have the same file name. Rename one.")
-        if run.is_global_zero:
+        if rank == 0:
             for index, file in enumerate(self._files):
-                self._drafts[index] = Draft(file, run.settings.timeout), FORMATS[self.format]()
+                self._drafts[index] = Draft(file, settings.timeout), FORMATS[self.format]()
 
     def _file(self, name: str, several: bool, options: dict[str, Any] | None) -> Location:
         path, name = os.fspath(self.path), re.sub(r"[^\w.=+-]|^\.", "_", name)
@@ -73,7 +75,24 @@ class PredictionWriter(Callback):
             del self._drafts[index]
         self.paths.append(str(self._files[index]))
 
-    def teardown(self, trainer: Any, pl_module: TaskModule, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: TaskModule, stage: str) -> None:
         drafts, self._drafts = self._drafts, {}
         for draft, _ in drafts.values():
             draft.discard()
+
+
+class PredictionFiles:
+    """The files of all PredictionWriters in one call. `index` counts the loaders."""
+
+    def __init__(self, callbacks: Iterable[Callback], settings: Settings, rank: int, names: list[str]) -> None:
+        self.writers = [callback for callback in callbacks if isinstance(callback, PredictionWriter)]
+        for writer in self.writers:
+            writer._open(settings, rank, names)
+
+    def write(self, index: int, rows: list[Row]) -> None:
+        for writer in self.writers:
+            writer._write(index, rows)
+
+    def commit(self, index: int) -> None:
+        for writer in self.writers:
+            writer._commit(index)

@@ -9,7 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from structlit.callbacks.base import Callback
+from structlit.callbacks.context import context_of
 from structlit.errors import ConfigurationError, StorageError, suggest, warn
+from structlit.protocol import Trainer
 from structlit.storage import Location, retrying
 from structlit.task import TaskModule
 from structlit.utils.checks import check_whole
@@ -24,7 +26,7 @@ class Profiler(Callback):
     as `record_shapes=True`, go to `torch.profiler.profile`.
     """
 
-    def __init__(self, skip: int = 10, steps: int = 5, *, all_ranks: bool = False, **options: Any) -> None:
+    def __init__(self, skip: int = 10, steps: int = 5, *, all_ranks: bool = False, **options: object) -> None:
         check_whole("skip", skip, 0)
         check_whole("steps", steps, 1)
         known = inspect.signature(torch.profiler.profile).parameters.keys() - {"schedule", "on_trace_ready"}
@@ -35,74 +37,81 @@ class Profiler(Callback):
         self.skip, self.steps, self.all_ranks, self._options = skip, steps, all_ranks, options
         self._trace: _Trace | None = None
 
-    def _start_or_stop(self, trainer: Any) -> None:
+    def _start_or_stop(self, trainer: Trainer) -> None:
         wanted = self.skip <= trainer.global_step < self.skip + self.steps
         if not wanted:
             self._stop(trainer)
-        elif self._trace is None and trainer.folder is not None and (self.all_ranks or trainer.is_global_zero):
+        elif (
+            self._trace is None
+            and context_of(trainer).run_dir is not None
+            and (self.all_ranks or trainer.is_global_zero)
+        ):
             self._trace = _Trace(trainer, self._options)
 
-    def _stop(self, trainer: Any) -> None:
+    def _stop(self, trainer: Trainer) -> None:
         trace, self._trace = self._trace, None
         if trace is not None:
-            with trainer.world.long_task():
+            with context_of(trainer).world.long_task():
                 trace.finish(trainer)
 
     def _label(self, phase: str | None) -> None:
         if self._trace is not None:
             self._trace.label(phase)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._start_or_stop(trainer)
         self._label("data")
 
-    def on_train_batch_start(self, trainer: Any, pl_module: TaskModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: TaskModule, batch: object, batch_idx: int) -> None:
         self._start_or_stop(trainer)
         self._label("forward")
 
-    def on_before_backward(self, trainer: Any, pl_module: TaskModule, loss: torch.Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: TaskModule, loss: torch.Tensor) -> None:
         self._label("backward")
 
-    def on_after_backward(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_after_backward(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._label(self._trace.between if self._trace else None)
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: TaskModule, optimizer: Optimizer) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: TaskModule, optimizer: Optimizer) -> None:
         self._label("optimizer")
 
-    def on_train_batch_end(self, trainer: Any, pl_module: TaskModule, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: TaskModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         # The trace ends only as the next step begins, so that it holds a validation that follows its last step.
         if trainer.global_step < self.skip + self.steps:
             self._start_or_stop(trainer)
         self._label("data")
 
-    def on_validation_start(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._label("validation")
 
-    def on_validation_end(self, trainer: Any, pl_module: TaskModule) -> None:
-        self._label(None if trainer.stage != "fit" or trainer.feed.exhausted else "data")
+    def on_validation_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
+        self._label(None if trainer.state.fn != "fit" or context_of(trainer).feeds.train.exhausted else "data")
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._label(None)
 
-    def on_train_end(self, trainer: Any, pl_module: TaskModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: TaskModule) -> None:
         self._stop(trainer)
-        ended = trainer.failure is None and trainer.stop_reason != "signal"
-        if ended and trainer.global_step <= self.skip and trainer.folder is not None and trainer.is_global_zero:
+        run = context_of(trainer)
+        ended = run.phase.failure is None and not run.stop.signal
+        if ended and trainer.global_step <= self.skip and run.run_dir is not None and trainer.is_global_zero:
             warn(f"Profiler skips {self.skip} steps, but the run had only {trainer.global_step}. Lower skip.")
 
 
 class _Trace:
-    def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
         self._first = trainer.global_step + 1
-        self._range: Any = None
+        self._range: torch.profiler.record_function | None = None
         # Where the user's step goes on after a backward pass or an update, that is its forward work again.
-        several = len(trainer.optimizers) > 1 or not trainer.module.automatic_optimization
+        several = len(trainer.optimizers) > 1 or not trainer.lightning_module.automatic_optimization
         self.between = "forward" if several else None
         self._hooks = [each.register_step_post_hook(self._after_update) for each in trainer.optimizers if several]
         self._profile = torch.profiler.profile(**options)
         self._profile.start()
 
-    def _after_update(self, *_: Any) -> None:
+    def _after_update(self, *_: object) -> None:
         self.label(self.between)
 
     def label(self, phase: str | None) -> None:
@@ -110,12 +119,13 @@ class _Trace:
             self._range.__exit__(None, None, None)
         self._range = None if phase is None else torch.profiler.record_function(phase).__enter__()
 
-    def finish(self, trainer: Any) -> None:
+    def finish(self, trainer: Trainer) -> None:
         self.label(None)
         for hook in self._hooks:
             hook.remove()
         self._profile.stop()
-        if trainer.global_step < self._first:
+        run = context_of(trainer)
+        if trainer.global_step < self._first or run.run_dir is None:
             return
         name = f"profile/steps-{self._first}-{trainer.global_step}-rank-{trainer.global_rank}"
         events = self._profile.key_averages()
@@ -126,11 +136,11 @@ class _Trace:
         files[".txt"] = events.table(sort_by=order, row_limit=_TABLE_ROWS).encode()
         try:
             for suffix, data in files.items():
-                _store(trainer.folder.location / (name + suffix), data, 0 if trainer.failure else 30)
+                _store(run.run_dir / (name + suffix), data, 0 if run.phase.failure else 30)
         except StorageError as error:
             warn(f"{error}. The run goes on without its profile.")
         else:
-            trainer.display.note(f"Wrote the profile {trainer.folder.location / name}.json")
+            run.note(f"Wrote the profile {run.run_dir / name}.json")
 
 
 def _store(file: Location, data: bytes, patience: float) -> None:

@@ -8,7 +8,6 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +16,11 @@ from structlit.errors import ConfigurationError
 from structlit.loggers.values import looks_like_a_formula
 from structlit.storage.layout import json_number
 
-Row = dict[str, Any]
+Row = dict[str, object]
 _UNNAMED = "prediction"
 
 
-def to_rows(output: Any) -> list[Row]:
+def to_rows(output: object) -> list[Row]:
     """A dict, dataclass or tuple holds columns. A tensor, array or list has one item for each row."""
     if output is None:
         return []
@@ -31,7 +30,7 @@ def to_rows(output: Any) -> list[Row]:
     return [item if type(item) is dict else {_UNNAMED: item} for item in ([_plain(output)] if items is None else items)]
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def _fields(value: object) -> Mapping[str, object] | None:
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):
@@ -41,7 +40,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     )
 
 
-def _split(value: Any) -> list[Any] | None:
+def _split(value: object) -> list[object] | None:
     """One plain item for each row, or None for a single value."""
     if (fields := _fields(value)) is None:
         plain = _plain(value)
@@ -59,7 +58,7 @@ def _split(value: Any) -> list[Any] | None:
     return [dict(zip(columns, items, strict=True)) for items in zip(*filter(None, columns.values()), strict=True)]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, torch.Tensor) and not value.is_complex():
@@ -83,14 +82,14 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     try:
         return _encode(value)
     except ValueError:
         return _encode(_spelt_out(value))
 
 
-def _spelt_out(value: Any) -> Any:
+def _spelt_out(value: object) -> object:
     if isinstance(value, dict):
         return {name: _spelt_out(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -140,7 +139,7 @@ class CSV(JSONLines):
         return text.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, str):
         return f"'{value}" if looks_like_a_formula(value) else value
     return _json(value) if isinstance(value, list | dict) else value

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from structlit.checkpoint import unpickling
+from structlit.checkpoint.encoding import OWN, NotPlain, Path, encode
 from structlit.checkpoint.manifest import MANIFEST, Manifest
-from structlit.checkpoint.plain import OWN, NotPlain, Path, encode
 from structlit.errors import CheckpointError, warn
 from structlit.storage import Location, first_contact, retrying
 from structlit.utils.types import StateDict

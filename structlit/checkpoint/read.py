@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from structlit.checkpoint import folder as folders
+from structlit.checkpoint.encoding import decode
 from structlit.checkpoint.lightning import is_lightning, read_lightning, stand_in_manifest
 from structlit.checkpoint.manifest import MANIFEST, Manifest, read_manifest
-from structlit.checkpoint.plain import decode
-from structlit.checkpoint.shards import Assembly, Template
+from structlit.checkpoint.shards import ShardAssembler, Template
 from structlit.checkpoint.snapshot import OWN_FILES, STATE, shard_file
 from structlit.errors import CheckpointError, DamagedCheckpointError, nearest
 from structlit.storage import Location, first_contact, retrying
@@ -53,7 +53,7 @@ def read_checkpoint(
         data = retrying(lambda: folders.read_file(folder, manifest, name), "read", folder / name, patience)
         return load_tensors(data, folder / name)
 
-    plain, assembly = load(STATE), Assembly(template)
+    plain, assembly = load(STATE), ShardAssembler(template)
     for key, name in OWN_FILES.items():
         if name in manifest.files and (key == "state_dict" or not weights_only):
             plain[key] = load(name)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, final
 
 import torch
 
-from structlit.checkpoint.plain import Path
+from structlit.checkpoint.encoding import Path
 from structlit.distributed.dtensor import from_rows, rows_of, whole
 from structlit.errors import CheckpointError
 from structlit.utils.types import StateDict
@@ -60,7 +60,7 @@ def local_rows(path: Path, tensor: torch.Tensor) -> Rows | None:
     return {"path": path, "shape": tuple(tensor.shape), "start": start, "data": tensor.to_local()}
 
 
-class Assembly:
+class ShardAssembler:
     """Collects, from pieces in any order, the rows that this rank wants."""
 
     def __init__(self, template: Template | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from structlit.checkpoint.plain import OF_RANKS, Path, encode
+from structlit.checkpoint.encoding import OF_RANKS, Path, encode
 from structlit.checkpoint.shards import Outline, Rows, all_rows, local_rows, outlines
 from structlit.devices import Device, device_for
 from structlit.distributed.dtensor import is_distributed

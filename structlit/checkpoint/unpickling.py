@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from structlit.checkpoint.plain import NotPlain
+from structlit.checkpoint.encoding import NotPlain
 
 # The unpickler fills only real dicts, so these come back as such.
 _DICTS = ("AttributeDict", "defaultdict", "EasyDict")

@@ -25,7 +25,7 @@ _LEAST_SILENCE = 15.0
 
 
 @dataclass
-class Job:
+class WriteJob:
     files: StateDict
     manifest: Manifest
     targets: list[tuple[Location, bool]]
@@ -46,10 +46,10 @@ class _Dropped(StructlitError):
     """Ends a write that was given up, or whose failure another rank reports."""
 
 
-class Write:
+class BackgroundWrite:
     """One rank's part of a job, on a thread. Ranks hand their checksums to rank 0 through the job's store."""
 
-    def __init__(self, job: Job, world: World, patience: float | None) -> None:
+    def __init__(self, job: WriteJob, world: World, patience: float | None) -> None:
         self.job, self._world, self._patience = job, world, patience
         self.error: BaseException | None = None
         self.failed = False
@@ -190,7 +190,7 @@ def _only_warning(consequence: str) -> Iterator[None]:
         warn(f"{error}. {consequence}, and training goes on.")
 
 
-def check_finite(job: Job) -> None:
+def check_finite(job: WriteJob) -> None:
     """A finite loss can still have a non-finite gradient, which only the weights show."""
     weights = list(job.files.get(MODEL, {}).items())
     for rank in range(job.writers):

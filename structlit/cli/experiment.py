@@ -6,12 +6,12 @@ from functools import partial
 from torch import nn
 from torch.optim import Optimizer
 
+from structlit.callbacks.hooks import defines
 from structlit.cli.config import CLASS_PATH, INHERITED, Config
 from structlit.cli.resolve import ClassSpec, bind_arguments, instantiate, resolve_class, resolve_value, to_config
 from structlit.data import DataModule
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
-from structlit.run.hooks import defines
 from structlit.task import TaskModule
 
 _SCHEDULE_HINTS = {"interval": str, "frequency": int, "monitor": str | None, "strict": bool, "name": str | None}

@@ -3,7 +3,7 @@
 import safetensors.torch
 import torch
 
-from structlit.checkpoint.average import use_average
+from structlit.checkpoint.ema import use_average
 from structlit.checkpoint.read import read_checkpoint
 from structlit.cli.run_folder import PATIENCE, Source, open_source
 from structlit.errors import CheckpointError, ConfigurationError, warn

@@ -11,7 +11,7 @@ from structlit.checkpoint.folder import Listing, read_file
 from structlit.checkpoint.manifest import MANIFEST, Manifest
 from structlit.cli.run_folder import PATIENCE, Source, open_source, read_curves
 from structlit.errors import DamagedCheckpointError
-from structlit.run.report import is_live, read_report
+from structlit.reporting.report import is_live, read_report
 from structlit.storage import Location, retrying
 from structlit.storage.layout import json_number
 from structlit.utils.text import memory, printable, table

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from structlit.checkpoint.folder import Listing, list_checkpoints
 from structlit.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from structlit.errors import ConfigurationError, DamagedCheckpointError
-from structlit.run.report import read_report
+from structlit.reporting.report import read_report
 from structlit.storage import Location, read_appended, retrying
 from structlit.storage.layout import CHECKPOINTS, METRICS, REPORT, RUN_FILE, STORED_CONFIG
 

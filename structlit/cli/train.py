@@ -10,6 +10,8 @@ from functools import partial
 import torch
 
 from structlit.callbacks import Callback, PredictionWriter
+from structlit.callbacks.base import as_callbacks
+from structlit.callbacks.hooks import defines
 from structlit.cli.config import CLASS_PATH, Config
 from structlit.cli.config_file import dump
 from structlit.cli.experiment import Experiment
@@ -18,14 +20,13 @@ from structlit.cli.stored_config import WITHHELD, Origin, store_config, without_
 from structlit.devices.rng import seed_everything
 from structlit.engine import Engine
 from structlit.errors import ConfigurationError, warn
+from structlit.persistence.lock import locked
+from structlit.persistence.run_folder import Survey, new_run_dir, survey_of
 from structlit.protocol import Trainer
-from structlit.run.folder import Survey, new_run_dir, survey_of
-from structlit.run.hooks import defines
-from structlit.run.lock import locked
-from structlit.run.spelling import require_step
 from structlit.settings import locate
 from structlit.storage import Location, retrying
 from structlit.task import TaskModule
+from structlit.task.binding import ModuleBinding
 from structlit.utils.text import printable
 
 
@@ -86,7 +87,7 @@ def _fit(experiment: Experiment, origin: Origin | None, resuming: bool) -> None:
         engine, ckpt_path = _open_run(experiment, origin, resuming)
     module, data = experiment.build()
     if experiment.then_test:
-        require_step(module, "test_step", "which then_test needs")
+        ModuleBinding(module).step("test_step", "which then_test needs")
     result = engine.fit(module, datamodule=data, ckpt_path=ckpt_path)
     if experiment.then_test:
         best = "best" if result.best_checkpoint else None
@@ -101,7 +102,7 @@ def _open_run(experiment: Experiment, origin: Origin | None, resuming: bool) -> 
             raise ConfigurationError(f"ckpt_path is {ckpt_path!r}, which looks in engine.run_dir. Set that too.")
         settings["run_dir"] = new_run_dir()
     engine = _make_engine(experiment)
-    found = survey_of(engine, engine._callbacks)
+    found = survey_of(engine, as_callbacks(engine.callbacks))
     began_from = origin.ckpt_path if origin else None
     if ckpt_path not in (None, "auto", "last", "best"):
         began_from = Location.of(str(ckpt_path)).url
@@ -110,7 +111,7 @@ def _open_run(experiment: Experiment, origin: Origin | None, resuming: bool) -> 
     folder = locate(str(engine.run_dir), engine)
     store = partial(store_config, folder, experiment.sections(), Origin(os.getcwd(), began_from))
     if resuming or found.holds_a_run:
-        engine.callbacks = [*engine._callbacks, _StoreConfig(store)]
+        engine.callbacks = [*as_callbacks(engine.callbacks), _StoreConfig(store)]
     elif engine.is_global_zero:
         with locked(folder):
             store()
@@ -134,7 +135,7 @@ def _checkpoint_to_evaluate(experiment: Experiment, engine: Engine) -> str | Non
             "There is no ckpt_path and no run folder to look in, so the module runs with the weights it is built with."
         )
         return None
-    committed = survey_of(engine, engine._callbacks).checkpoints.committed
+    committed = survey_of(engine, as_callbacks(engine.callbacks)).checkpoints.committed
     return "best" if committed and committed[0][1].best else "last"
 
 
@@ -153,9 +154,13 @@ def _predict(experiment: Experiment, output: str | None) -> None:
     engine = _make_engine(experiment, *([PredictionWriter(output)] if output and as_rows else []))
     ckpt_path = _checkpoint_to_evaluate(experiment, engine)
     module, data = experiment.build()
-    writers = [callback for callback in engine._callbacks if isinstance(callback, PredictionWriter)]
+    writers = [callback for callback in as_callbacks(engine.callbacks) if isinstance(callback, PredictionWriter)]
     hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
-    if not (output or writers or any(defines(owner, hook) for owner in (module, *engine._callbacks) for hook in hooks)):
+    if not (
+        output
+        or writers
+        or any(defines(owner, hook) for owner in (module, *as_callbacks(engine.callbacks)) for hook in hooks)
+    ):
         raise ConfigurationError("The predictions would be lost. Pass --output FILE, or add a PredictionWriter.")
     outputs = engine.predict(module, datamodule=data, ckpt_path=ckpt_path, return_predictions=as_tensors)
     if not engine.is_global_zero:

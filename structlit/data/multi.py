@@ -11,6 +11,7 @@ from structlit.data.module import DataModule
 from structlit.data.open import Mixture, NamedLoaders, loaders_in
 from structlit.devices import rng
 from structlit.errors import ConfigurationError
+from structlit.hparams import logged_hparams
 from structlit.utils.types import StateDict
 
 if TYPE_CHECKING:
@@ -50,8 +51,7 @@ class MultiDataModule(DataModule):
         }
         self.hparams.update({key: value for key, value in settings.items() if value is not None})
         for name, child in self.datamodules.items():
-            if child._log_hparams:
-                self.hparams.update({f"{name}/{key}": value for key, value in child.hparams.items()})
+            self.hparams.update({f"{name}/{key}": value for key, value in logged_hparams(child).items()})
 
     @property
     def trainer(self) -> "Trainer | None":

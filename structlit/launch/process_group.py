@@ -3,6 +3,7 @@
 import os
 import socket
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ class _Groups:
 
     default: dist.ProcessGroup
     host: dist.ProcessGroup
-    host_axes: list["dist.ProcessGroupGloo"]
+    host_axes: list[dist.ProcessGroup]
     launch: Launch
     device: torch.device | None
     """What the default group was made for, unless the user has made it."""
@@ -113,13 +114,14 @@ def grid(size: int) -> list[int]:
     return [size] if side is None else [side, *grid(size // side)]
 
 
-def _create_axis_groups(launch: Launch, store: dist.Store) -> list["dist.ProcessGroupGloo"]:
+def _create_axis_groups(launch: Launch, store: dist.Store) -> list[dist.ProcessGroup]:
     sides, axes, stride = grid(launch.size), [], 1
     for side in sides if len(sides) > 1 else ():
         position = launch.rank // stride % side
         line = dist.PrefixStore(f"axis {stride}/{launch.rank - position * stride}", store)
         # Not new_group, which every rank would have to call for every line of the grid.
-        axes.append(dist.ProcessGroupGloo(line, position, side, NO_TIMEOUT))
+        # torch's stubs leave out that a backend has a group's collectives.
+        axes.append(cast(dist.ProcessGroup, dist.ProcessGroupGloo(line, position, side, NO_TIMEOUT)))
         stride *= side
     return axes
 

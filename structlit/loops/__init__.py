@@ -1,1 +1,1 @@
-"""What happens in a call, in order: functions over a Run."""
+"""What happens in a call, in order: functions over a `Call`."""

@@ -1,206 +1,210 @@
 """Validation and test: every sample once, with training left exactly as it was found."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-from structlit.checkpoint.average import use_average
-from structlit.checkpoint.plain import OWN
+import torch
+
+from structlit.callbacks.ema import averaged_weights, keep_raw_weights
+from structlit.callbacks.hooks import Hook, Hooks, is_monitor, run, taking
+from structlit.checkpoint.ema import use_average
+from structlit.checkpoint.encoding import OWN
 from structlit.data.feed import Feed
-from structlit.data.open import open_evaluation_feeds
+from structlit.data.opened import NamedFeeds
 from structlit.devices import rng
 from structlit.errors import ConfigurationError
-from structlit.loops import idle
+from structlit.loops.call import Call
 from structlit.loops.failure import finishing
-from structlit.loops.loaders import feed_context, loader_of
-from structlit.loops.modes import Change, ema_of, evaluating
-from structlit.loops.output import read_weight
-from structlit.loops.records import open_loggers
-from structlit.loops.session import session
-from structlit.metrics.meters import Meters
+from structlit.loops.loaders import batch_preparation, feed_context, loader_of, stand_in, standing_in
+from structlit.loops.setup import set_up
+from structlit.loops.steps.output import read_weight
 from structlit.metrics.objects import forget_results
-from structlit.run import publish, resume, state
-from structlit.run.hooks import Hooks, call, taking
-from structlit.run.recovery import BROKEN
-from structlit.run.resume import CkptPath
-from structlit.run.run import Run
-from structlit.run.spelling import require_step
+from structlit.persistence import resume, state
+from structlit.task import TaskModule
 
-Feeds = list[tuple[str, Feed]]
 ABSENT = object()
 """The output of a round in which this rank has no batch."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Evaluation:
     kind: str
     """The word in its step's and hooks' names: "validation", "test" or "predict"."""
-    feeds: Feeds
+    feeds: NamedFeeds
     hooks: Hooks
     prefix: str = ""
     most: int | None = None
     """At most so many rounds from each loader."""
     interruptible: bool = False
     """Whether a stop signal ends it early, for a resumed run to repeat."""
-    context: Change | None = None
-    consume: Callable[[int, Iterator[Any]], None] | None = None
+    context: Callable[[TaskModule], AbstractContextManager[object]] | None = None
+    """Changes the module for the time being."""
+    consume: Callable[[int, Iterator[object]], object] = lambda index, outputs: deque(outputs, maxlen=0)
     """Takes a loader's index and exhausts this rank's outputs, which are computed as they are asked for."""
-    note_done: Callable[[], None] | None = None
+    note_done: Callable[[], None] = lambda: None
     """Records that `fit` has had it, before the hooks that might save a checkpoint."""
+    monitors: Hook = ()
+    """Told of the synced values before the end hooks, and of their being complete after those."""
 
-    def hook(self, name: str) -> Any:
-        return getattr(self.hooks, f"on_{self.kind}_{name}")
+    def hook(self, name: str) -> Hook:
+        found: Hook = getattr(self.hooks, f"on_{self.kind}_{name}")
+        return found
 
 
-def evaluate_alone(run: Run, given: Any, ckpt_path: CkptPath, verbose: bool = True) -> dict[str, float]:
+def evaluate_alone(call: Call, loaders: dict[str, object], verbose: bool) -> dict[str, float]:
     """`Engine.validate` and `Engine.test`."""
-    kind = "validation" if run.stage == "validate" else "test"
-    with evaluation_session(run, given, ckpt_path, "val" if kind == "validation" else "test"):
-        metrics = evaluate(run, Evaluation(kind, run.val_feeds, run.hooks)) or {}
+    kind = "validation" if call.phase.stage == "validate" else "test"
+    with set_up_evaluation(call, loaders["loader"], "val" if kind == "validation" else "test"):
+        metrics = evaluate(call, Evaluation(kind, call.feeds.evaluation, call.hooks)) or {}
         if verbose:
-            run.display.results(metrics)
+            call.display.results(metrics)
     return metrics
 
 
 @contextmanager
-def evaluation_session(
-    run: Run, given: Any, ckpt_path: CkptPath, kind: str, adapt: Callable[[Any], Any] = lambda loaders: loaders
+def set_up_evaluation(
+    call: Call, given: object, kind: str, adapt: Callable[[object], object] = lambda loaders: loaders
 ) -> Iterator[None]:
-    """A call that builds no optimizer. Its feeds are in `run.val_feeds`."""
-    with rng.forked(run.world.device), session(run, ckpt_path) as start:
-        _load(run, start.candidates)
-        loaders = loader_of(run, given, kind)
-        if loaders is None:
-            raise ConfigurationError(f"{run.stage} has no data. Pass a loader, or define {kind}_dataloader.")
-        context = feed_context(run, kind)
-        run.val_feeds = [] if context.limit == 0 else open_evaluation_feeds(adapt(loaders), context)
-        open_loggers(run, None)
-        with rng.forked(run.world.device, run.draws and rng.derive(run.draws, "rank", run.world.rank)):
+    """For a call that builds no optimizer."""
+    world = call.world
+    with rng.forked(world.device), set_up(call):
+        _load_weights(call)
+        if (loaders := loader_of(call, given, kind)) is None:
+            raise ConfigurationError(f"{call.phase.stage} has no data. Pass a loader, or define {kind}_dataloader.")
+        if (context := feed_context(call, kind)).limit != 0:
+            call.feeds.open_evaluation(adapt(loaders), context)
+        with world.long_task():
+            call.loggers.open(None)
+        with rng.forked(world.device, call.draws and rng.derive(call.draws, "rank", world.data.rank)):
             yield
 
 
-def _load(run: Run, candidates: resume.Candidates) -> None:
-    if (checkpoint := resume.load(run, candidates)) is None:
+def _load_weights(call: Call) -> None:
+    if (checkpoint := resume.load(call.state, call.start.candidates)) is None:
         return
     saved = checkpoint.state()
     raw = use_average(saved)
     # After `fit`, a stopper goes on saying how that ended, whichever checkpoint is looked at.
-    for key, callback in state.keyed(run.callbacks).items():
-        if callback._monitors:
+    for key, callback in state.keyed(call.hooks.callbacks).items():
+        if is_monitor(callback):
             saved["callbacks"].pop(key, None)
-    state.restore_weights(run, saved, checkpoint.folder)
+    state.restore_weights(call.state, saved, checkpoint.folder)
     # Only its own: evaluation may well be given another data module than training had.
-    if saved[OWN].get("datamodule_class") == type(run.datamodule).__qualname__:
-        state.restore_datamodule(run, saved)
-    run.display.note(f"Loaded {checkpoint.folder}, from step {run.progress.step}.")
-    if ema := ema_of(run):
-        ema._raw = raw
+    if saved[OWN].get("datamodule_class") == type(call.datamodule).__qualname__:
+        state.restore_datamodule(call.state, saved)
+    call.display.note(f"Loaded {checkpoint.folder}, from step {call.progress.step}.")
+    keep_raw_weights(call.hooks.callbacks, raw)
 
 
-def evaluate(run: Run, evaluation: Evaluation) -> dict[str, float] | None:
+def evaluate(call: Call, evaluation: Evaluation) -> dict[str, float] | None:
     """Returns the synced metrics, or None if a signal cut it short. Every rank must call it."""
-    meters = Meters(training=False)
-    with evaluating(run, meters, evaluation.context):
-        with finishing(run, lambda: evaluation.hook("end")):
-            call(evaluation.hook("start"))
-            call(evaluation.hook("epoch_start"))
-            meters.commit_hooks(0)
-            if not _run_loaders(run, evaluation, meters):
+    metrics, prefix = call.metrics, evaluation.prefix
+    with _evaluating(call, evaluation):
+        with finishing(call, lambda: evaluation.hook("end")):
+            run(evaluation.hook("start"))
+            run(evaluation.hook("epoch_start"))
+            metrics.current.commit_hooks(0)
+            if not _run_loaders(call, evaluation):
                 return None
-            metrics = _conclude(run, evaluation, meters)
-            _tell_monitors(run, complete=False)
+            values = metrics.sync_summary(prefix)
+            call.recovery.invalidate()
+            evaluation.note_done()
+            values |= end_summary(call, evaluation.hook("epoch_end"), prefix)
+            run(evaluation.monitors, False)
         if evaluation.hook("end"):
-            metrics |= publish.sync_summary(run, meters, evaluation.prefix)
-            for metric in meters.clear():
-                metric.reset()
-            publish.write_row(run)
-        _tell_monitors(run, complete=True)
-    return metrics
+            values |= metrics.sync_summary(prefix)
+            metrics.end_summary()
+        run(evaluation.monitors, True)
+    return values
 
 
-def _run_loaders(run: Run, evaluation: Evaluation, meters: Meters) -> bool:
+def end_summary(call: Call, epoch_end: Hook, prefix: str = "") -> dict[str, float]:
+    """Close an epoch of training or of evaluation with its hooks. Returns what those have logged."""
+
+    def run_hooks() -> None:
+        forget_results(call.module)
+        run(epoch_end)
+
+    return call.metrics.end_summary(prefix, run_hooks if epoch_end else None)
+
+
+@contextmanager
+def _evaluating(call: Call, evaluation: Evaluation) -> Iterator[None]:
+    """Switch to evaluation, and afterwards give training its weights, its modes and its generators back."""
+    began, sync_buffers = time.perf_counter(), call.strategy.sync_buffers
+    with ExitStack() as stack:
+        stack.callback(lambda: call.timings.add_evaluation(began))
+        for context in (call.phase.evaluating(), call.metrics.evaluating(), call.modes.set_aside(), torch.no_grad()):
+            stack.enter_context(context)
+        sync_buffers(True)
+        if call.phase.stage == "fit":
+            stack.enter_context(averaged_weights(call.hooks.callbacks, call.module, sync_buffers))
+        if evaluation.context is not None:
+            manager = evaluation.context(call.module)
+            if not isinstance(manager, AbstractContextManager):
+                raise ConfigurationError(
+                    f"An Evaluator's context returned a {type(manager).__name__}, which is no context manager. "
+                    "Decorate the function with contextlib.contextmanager."
+                )
+            manager.__enter__()
+            # It is told of no exception, so it restores the module even without a `finally`, and can hide nothing.
+            stack.callback(manager.__exit__, None, None, None)
+            sync_buffers(True)
+        call.module.eval()
+        yield
+
+
+def _run_loaders(call: Call, evaluation: Evaluation) -> bool:
     """Returns False if a signal came."""
+    meters = call.metrics.current
     for index, (suffix, feed) in enumerate(evaluation.feeds):
         meters.suffix, meters.overall = suffix, feed.dataset_name is not None
-        outputs = run_steps(run, evaluation, feed, index)
-        if evaluation.consume is None:
-            deque(outputs, maxlen=0)
-        else:
-            evaluation.consume(index, outputs)
+        evaluation.consume(index, _run_steps(call, evaluation, feed, index))
         if len(evaluation.feeds) > 1:
-            meters.seal()
-    meters.suffix, run.dataset_name = "", None
+            meters.end_loader()
+    meters.suffix = ""
+    call.phase.end_loaders()
     if evaluation.interruptible:
-        run.votes.hold()
-    return not (evaluation.interruptible and run.votes.signal)
+        call.stop.vote()
+    return not (evaluation.interruptible and call.stop.signal)
 
 
-def _conclude(run: Run, evaluation: Evaluation, meters: Meters) -> dict[str, float]:
-    metrics = publish.sync_summary(run, meters, evaluation.prefix)
-    run.recovery.state = BROKEN
-    if run.stage == "fit" and not run.sanity_checking:
-        if evaluation.note_done is None:
-            run.progress.validated_step = run.progress.step
-        else:
-            evaluation.note_done()
-    logged = meters.clear()
-    if hook := evaluation.hook("epoch_end"):
-        forget_results(run.module)
-        call(hook)
-        metrics |= publish.sync_summary(run, meters, evaluation.prefix)
-    for metric in logged + meters.clear():
-        metric.reset()
-    publish.write_row(run)
-    return metrics
-
-
-def _tell_monitors(run: Run, complete: bool) -> None:
-    if run.stage == "fit" and not run.sanity_checking:
-        call(run.hooks.of(run.callbacks, "_after_evaluation"), complete)
-
-
-def run_steps(run: Run, evaluation: Evaluation, feed: Feed, loader_index: int) -> Iterator[Any]:
+def _run_steps(call: Call, evaluation: Evaluation, feed: Feed, loader_index: int) -> Iterator[object]:
     """Run the step on this rank's batches of one loader, yielding each round's output."""
-    meters, pulse, signals = run.meters, run.world.pulse, run.votes.signals
-    extra = len(evaluation.feeds) > 1
-    step = taking(require_step(run.module, f"{evaluation.kind}_step", f"which {run.stage} needs"), 3, 2 + extra)
+    meters, strategy, prepare = call.metrics.current, call.strategy, batch_preparation(call)
+    kind, extra = evaluation.kind, len(evaluation.feeds) > 1
+    step = taking(call.binding.step(f"{kind}_step", f"which {call.phase.stage} needs"), 3, 2 + extra)
     before = [taking(hook, 3, 2 + extra) for hook in evaluation.hook("batch_start")]
     after = [taking(hook, 4, 3 + extra) for hook in evaluation.hook("batch_end")]
-    may_leave = evaluation.interruptible and not run.strategy.lockstep
+    may_leave = evaluation.interruptible and not strategy.lockstep
     feed.reset()
     feed.start(0)
     while feed.index != evaluation.most and (window := feed.take(1)) is not None:
-        run.window, index = window, window.index
-        run.dataset_name = feed.dataset_name
+        index = window.index
+        call.phase.begin_window(window, feed.dataset_name)
         if not window.present[0]:
-            _join_in(run, feed, step, index, loader_index)
+            if strategy.lockstep:
+                with standing_in(call), call.precision.context():
+                    strategy.run_step(step, stand_in(feed, prepare, loader_index), index, loader_index)
             yield ABSENT
             continue
         batch, samples = window.fetch()
-        if run.prepare_batch is not None:
-            batch = run.prepare_batch(batch, loader_index)
+        batch = prepare(batch, loader_index)
         for hook in before:
             hook(batch, index, loader_index)
-        with run.numerics.context():
-            output = run.strategy._run_step(step, batch, index, loader_index)
+        with call.precision.context():
+            output = strategy.run_step(step, batch, index, loader_index)
         for hook in after:
             hook(output, batch, index, loader_index)
-        meters.commit(
-            samples if output is None or evaluation.kind == "predict" else read_weight(output, samples), index
-        )
+        meters.commit(samples if output is None or kind == "predict" else read_weight(output, samples), index)
         meters.samples += samples
-        pulse.beats += 1
-        run.display.batch(evaluation.kind, index + 1, feed.length)
+        call.world.pulse.beats += 1
+        call.display.batch(kind, index + 1, feed.length)
         yield output
-        if may_leave and signals.received:
+        if may_leave and call.stop.signals.received:
             break
-    run.window = None
+    call.phase.end_window()
     feed.reset()
-
-
-def _join_in(run: Run, feed: Feed, step: Callable[..., Any], index: int, loader_index: int) -> None:
-    if run.strategy.lockstep:
-        with idle.standing_in(run), run.numerics.context():
-            run.strategy._run_step(step, idle.stand_in(run, feed, loader_index), index, loader_index)

@@ -1,56 +1,39 @@
 """Running the hooks that end a call, without letting their errors hide the first one."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from structlit.errors import warn
-from structlit.run.hooks import Hook
-from structlit.run.run import Run
+from structlit.callbacks.hooks import Hook
+from structlit.errors import warn_of_later_error
+from structlit.loops.call import Call
 
 
 @contextmanager
-def finishing(run: Run, ending: Callable[[], Hook]) -> Iterator[None]:
+def finishing(call: Call, ending: Callable[[], Hook]) -> Iterator[None]:
     """Run the `ending` hooks after the block. If it has raised, their own errors become warnings beside that one."""
+    left = None
     try:
         yield
-    except BaseException as error:
-        fail(run, error)
-        guarded(ending())
-        raise
-    hooks = ending()
-    for index, hook in enumerate(hooks):
-        try:
+        left = iter(ending())
+        for hook in left:
             hook()
-        except BaseException as error:
-            fail(run, error)
-            guarded(hooks[index + 1 :])
-            raise
+    except BaseException as error:
+        fail(call, error)
+        guarded(ending() if left is None else tuple(left))
+        raise
 
 
-def fail(run: Run, error: BaseException) -> None:
+def fail(call: Call, error: BaseException) -> None:
     """Announce the call's first exception: to the other ranks, and then to the hooks."""
-    if run.failure is None:
-        run.failure = error
-        run.world.on_fault(error)
-        of_data = () if run.datamodule is None else (run.datamodule.on_exception,)
-        guarded(run.hooks.of(run.callbacks, "on_exception") + of_data, error)
+    if call.phase.note_failure(error):
+        call.world.on_fault(error)
+        of_data = () if call.datamodule is None else (call.datamodule.on_exception,)
+        guarded(call.hooks.of_callbacks("on_exception") + of_data, error)
 
 
-def guarded(hook: Hook, *args: Any) -> None:
+def guarded(hook: Hook, *args: object) -> None:
     for function in hook:
         try:
             function(*args)
         except Exception as error:
-            name = getattr(getattr(function, "func", function), "__qualname__", "A hook")
-            mention(name, error)
-
-
-def mention(who: str, error: Exception) -> None:
-    """Tell of an exception that must not take the place of an earlier one, even where warnings are errors."""
-    text = f"{who} raised {type(error).__name__}: {error}, while an earlier exception was being handled."
-    try:
-        warn(text)
-    except Warning:
-        print(text, file=sys.stderr)
+            warn_of_later_error(getattr(getattr(function, "func", function), "__qualname__", "A hook"), error)

@@ -1,147 +1,134 @@
 """The training loop."""
 
 import time
-from typing import Any
 
+from structlit.callbacks.hooks import run
 from structlit.errors import ConfigurationError
-from structlit.loops import ported, schedulers
-from structlit.loops.ending import result, save_after, summarise_epoch, wind_down
-from structlit.loops.evaluate import Evaluation
+from structlit.loops import schedulers
+from structlit.loops.call import Call
+from structlit.loops.ending import result, saving_after_an_exception, wind_down
+from structlit.loops.evaluate import end_summary
 from structlit.loops.failure import finishing
-from structlit.loops.session import session
-from structlit.loops.start import Resumption, build_optimizers, open_data
-from structlit.loops.step import take_batch, train_step
-from structlit.loops.validation import sanity_check, validate, validation_due
+from structlit.loops.loaders import feed_context, loader_of
+from structlit.loops.resumption import Resumption
+from structlit.loops.setup import set_up
+from structlit.loops.steps.choice import configure_training
+from structlit.loops.steps.runner import StepRunner
+from structlit.loops.validation import Validation
+from structlit.persistence.checkpointer import EPOCH, STEP
 from structlit.progress import FitResult
-from structlit.run import publish
-from structlit.run.checkpoints import EPOCH, STEP
-from structlit.run.hooks import call
-from structlit.run.recovery import BROKEN
-from structlit.run.resume import CkptPath
-from structlit.run.run import Run
 
 
-def fit(run: Run, train: Any, val: Any, ckpt_path: CkptPath) -> FitResult:
-    hooks = run.hooks
-    with session(run, ckpt_path) as start:
-        resumption = Resumption(run, start)
-        open_data(run, train, val)
-        build_optimizers(run)
+def fit(call: Call, loaders: dict[str, object]) -> FitResult:
+    hooks, settings = call.hooks, call.settings
+    if (call.stop.max_epochs, settings.max_epochs) == (1, None):
+        call.display.note("Training for one epoch. Set max_epochs, max_steps or max_time for more.")
+    with set_up(call):
+        resumption = Resumption(call)
+        open_data(call, loaders["train"], loaders["val"])
+        runner, validation = configure_training(call), Validation(call)
         resumption.restore()
-        run.world.pulse.step = run.progress.step
-        with finishing(run, lambda: hooks.on_fit_end):
-            call(hooks.on_fit_start)
-            if not resumption.resumed:
-                sanity_check(run, Evaluation("validation", run.val_feeds, run.hooks), run.callbacks)
-            if run.evaluate_extra:
-                run.evaluate_extra("start")
-            run.world.barrier("start of training")
-            with run.votes.signals.handled(), finishing(run, lambda: hooks.on_train_end):
-                call(hooks.on_train_start)
-                try:
-                    train_until_stopped(run, resumption)
-                except (Exception, KeyboardInterrupt) as error:
-                    save_after(run, error)
-                    raise
-    return result(run)
+        with finishing(call, lambda: hooks.on_fit_end):
+            run(hooks.on_fit_start)
+            validation.start(resumption.resumed)
+            call.world.barrier("start of training")
+            with call.stop.signals.handled(), finishing(call, lambda: hooks.on_train_end):
+                run(hooks.on_train_start)
+                with saving_after_an_exception(call):
+                    train_until_stopped(call, runner, validation, resumption)
+    return result(call)
 
 
-def train_until_stopped(run: Run, resumption: Resumption) -> None:
-    first_step, inside_epoch = run.progress.step, run.progress.epoch_steps > 0
+def train_until_stopped(call: Call, runner: StepRunner, validation: Validation, resumption: Resumption) -> None:
+    first_step, inside_epoch = call.progress.step, call.progress.epoch_steps > 0
     if inside_epoch:
-        call(run.hooks.on_train_epoch_start)
-    resumption.settle()
-    if run.epoch_end_owed:
-        ported.finish_adopted_epoch(run, lambda: validate(run, interruptible=False))
-    run.loop_started, run.timings.evaluation = time.perf_counter(), 0.0
-    run.votes.start_clock()
-    run.votes.hold()
-    run.display.start_training()
+        run(call.hooks.on_train_epoch_start)
+    resumption.finish(validation)
+    call.timings.start_loop()
+    call.stop.start_clock()
+    call.stop.vote()
+    call.display.start_training()
     # An epoch that has been begun is looked at again, because the last step may have been its last.
-    while inside_epoch or run.stop_reason is None:
-        if not inside_epoch:
-            call(run.hooks.on_train_epoch_start)
-            run.train_meters.commit_hooks(run.progress.step)
-        inside_epoch = False
-        if not (train_epoch(run) and end_epoch(run)):
-            break
-    wind_down(run, trained=run.progress.step > first_step)
+    going = not inside_epoch or (train_epoch(call, runner, validation) and end_epoch(call, validation))
+    while going and call.stop.reason is None:
+        run(call.hooks.on_train_epoch_start)
+        call.metrics.train.commit_hooks(call.progress.step)
+        going = train_epoch(call, runner, validation) and end_epoch(call, validation)
+    wind_down(call, validation, trained=call.progress.step > first_step)
 
 
-def train_epoch(run: Run) -> bool:
+def train_epoch(call: Call, runner: StepRunner, validation: Validation) -> bool:
     """Train from the current data position. Returns whether the epoch's data ran out before a stop."""
-    feed, progress, rounds = run.feed, run.progress, run.settings.accumulate_grad_batches
-    run.strategy._start_epoch()
-    run.recovery.arm()
-    feed.start(progress.epoch)
-    votes_late = _votes_late(run)
-    if progress.epoch_steps:
-        after_step(run, vote=True)
-    stopping = run.stop_reason is not None
-    if progress.epoch_steps and not (feed.exhausted or stopping):
-        # An evaluation that has just been made up for may have given the best score.
-        run.checkpoints.save_if_due(STEP)
-    while not (feed.exhausted or stopping):
-        run.recovery.mark(before_step=True)
+    feed, stop, rounds = call.feeds.train, call.stop, call.settings.accumulate_grad_batches
+    call.strategy.start_epoch()
+    call.recovery.start_epoch()
+    feed.start(call.progress.epoch)
+    if call.progress.epoch_steps:
+        # Make up for what a kill after the checkpoint's step has cut off.
+        after_step(call, validation, vote=True)
+    while not (feed.exhausted or stop.reason):
+        if call.progress.epoch_steps:
+            # Only now, so that a checkpoint holds the step's scheduler and callback state. If the epoch or the run
+            # has ended with that step, the checkpoint that follows serves for this one.
+            call.checkpointer.save_if_due(STEP)
+        call.recovery.mark(before_step=True)
         began = time.perf_counter()
         window = feed.take(rounds)
-        run.timings.data += time.perf_counter() - began
+        call.timings.data += time.perf_counter() - began
         if window is None:
             return True
-        train_step(run, window)
-        after_step(run, votes_late)
-        stopping = run.stop_reason is not None
-        # Last, so that a checkpoint holds this step's scheduler and callback state. If the epoch or the run ends
-        # here, the checkpoint that follows serves for this one.
-        if not (feed.exhausted or stopping):
-            run.checkpoints.save_if_due(STEP)
-    return feed.exhausted and not run.votes.signal
+        runner.step(window)
+        after_step(call, validation, vote=not runner.includes_vote)
+    return feed.exhausted and not stop.signal
 
 
-def after_step(run: Run, vote: bool) -> None:
-    if run.val_feeds and validation_due(run):
-        vote = True
-        if not validate(run):
-            return
-    if run.evaluate_extra and not run.evaluate_extra("step"):
+def after_step(call: Call, validation: Validation, vote: bool) -> None:
+    due = validation.due()
+    if (due and not validation.validate()) or not validation.run_evaluators("step"):
         return
-    if run.schedules:
-        schedulers.after_step_metrics(run)
-    if vote:
-        run.votes.hold()
-    run.display.step()
+    if call.optimizers.schedules:
+        schedulers.after_step_metrics(call)
+    if vote or due:
+        call.stop.vote()
+    call.display.step()
 
 
-def _votes_late(run: Run) -> bool:
-    """Whether a vote is needed after each step, because the one during backward is missing or comes too early."""
-    hooks = run.hooks
-    late_hooks = hooks.on_train_batch_end or hooks.on_before_optimizer_step or hooks.on_after_backward
-    return run.world.size == 1 or bool(late_hooks or hooks.on_before_backward) or run.take_batch is not take_batch
-
-
-def end_epoch(run: Run) -> bool:
+def end_epoch(call: Call, validation: Validation) -> bool:
     """Returns False if a signal came first."""
-    progress, meters = run.progress, run.train_meters
-    run.recovery.state = BROKEN
-    if progress.epoch_steps == 0:
+    call.recovery.invalidate()
+    if call.progress.epoch_steps == 0:
         raise ConfigurationError(
-            f"The training loader is empty in epoch {progress.epoch}. Its __iter__ must start afresh each time."
+            f"The training loader is empty in epoch {call.progress.epoch}. Its __iter__ must start afresh each time."
         )
-    last = progress.epoch + 1 == run.max_epochs
-    schedulers.after_epoch(run)
-    publish.sync_step(run)
-    if run.val_feeds and (validation_due(run, epoch_end=True) or last) and not validate(run):
+    schedulers.after_epoch(call)
+    call.metrics.sync_step()
+    if (validation.due(epoch_end=True) and not validation.validate()) or not validation.run_evaluators("epoch"):
         return False
-    if run.evaluate_extra and not run.evaluate_extra("epoch"):
-        return False
-    summarise_epoch(run)
-    call(run.hooks.of([callback for callback in run.callbacks if callback._monitors], "on_train_epoch_end"))
-    schedulers.after_epoch_metrics(run)
-    meters.samples = 0
-    progress.epoch, progress.epoch_steps = progress.epoch + 1, 0
-    run.feed.reset()
-    run.votes.hold()
-    run.display.end_epoch()
-    if run.stop_reason is None:
-        run.checkpoints.save_if_due(EPOCH)
+    call.metrics.sync_summary()
+    end_summary(call, call.hooks.on_train_epoch_end)
+    run(call.hooks.monitors_at_epoch_end)
+    schedulers.after_epoch_metrics(call)
+    call.metrics.train.samples = 0
+    call.progress.complete_epoch()
+    call.feeds.train.reset()
+    call.stop.vote()
+    call.display.end_epoch()
+    if call.stop.reason is None:
+        call.checkpointer.save_if_due(EPOCH)
     return True
+
+
+def open_data(call: Call, train: object, val: object) -> None:
+    if (train := loader_of(call, train, "train")) is None:
+        raise ConfigurationError("fit has no training data. Pass a loader or a DataModule, or define train_dataloader.")
+    call.feeds.open_training(train, feed_context(call, "train"))
+    interval = call.settings.val_check_interval
+    if isinstance(interval, float) and interval < 1 and call.feeds.train.length is None:
+        raise ConfigurationError(
+            f"val_check_interval={interval} is a fraction, but the training loader has no length. Give a step count."
+        )
+    if call.settings.limit_val_batches == 0 or (val is None and not hasattr(call.module, "validation_step")):
+        return
+    call.binding.step("validation_step", "but fit was given validation data")
+    if (val := loader_of(call, val, "val")) is not None:
+        call.feeds.open_evaluation(val, feed_context(call, "val"))

@@ -1,73 +1,99 @@
-"""Where a call's loaders come from, and how their batches are made ready for a step."""
+"""Where a call's loaders come from, how their batches are made ready for a step, and what a rank without one does."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from structlit.data.feed import FeedContext
+import torch
+
+from structlit.callbacks.hooks import defines
+from structlit.data.feed import Feed, FeedContext
 from structlit.data.transfer import cast
 from structlit.devices import device_for, rng
-from structlit.run.hooks import defines
-from structlit.run.run import Run
+from structlit.loops.call import Call
+from structlit.task.snapshot import ModuleSnapshot
+from structlit.utils.tree import map_tensors
 
 _LOADER_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
+Preparation = Callable[[object, int], object]
+"""Takes a batch and its loader's index, and moves and casts the batch."""
 
 
-def loader_of(run: Run, given: Any, kind: str) -> Any:
+def _data_hook(call: Call, name: str) -> Callable[..., object] | None:
+    return next((getattr(owner, name) for owner in call.data_owners if defines(owner, name)), None)
+
+
+def loader_of(call: Call, given: object, kind: str) -> object:
     """The "train", "val", "test" or "predict" loader: as given, or else the data module's or the module's."""
-    owners = [owner for owner in (run.datamodule, run.module) if owner is not None]
-    owner = next((owner for owner in owners if defines(owner, f"{kind}_dataloader")), None)
-    if given is None and owner is not None:
-        with run.world.long_task(), rng.forked(run.world.device, seed=rng.derive(run.seed, "loader")):
-            given = getattr(owner, f"{kind}_dataloader")()
-    run.loaders[kind] = given
+    if given is None and (make := _data_hook(call, f"{kind}_dataloader")):
+        with call.world.long_task(), rng.forked(call.world.device, seed=rng.derive(call.start.seed, "loader")):
+            given = make()
+    call.feeds.loaders[kind] = given
     return given
 
 
-def feed_context(run: Run, kind: str) -> FeedContext:
-    training = kind == "train"
-    batch_hooks = bool(run.hooks.on_train_batch_start or run.hooks.on_train_batch_end)
-    stand_ins = run.strategy.lockstep or (
-        training and (batch_hooks or run.batchnorm is not None or not run.module.automatic_optimization)
-    )
+def every_rank_steps(call: Call) -> bool:
+    """Whether a rank without a batch must run `training_step` all the same, on a stand-in."""
+    return call.strategy.lockstep or bool(call.strategy.synced_layers) or not call.binding.automatic
+
+
+def feed_context(call: Call, kind: str) -> FeedContext:
+    training, world = kind == "train", call.world.data
+    batch_hooks = bool(call.hooks.on_train_batch_start or call.hooks.on_train_batch_end)
+    stand_ins = batch_hooks or every_rank_steps(call) if training else call.strategy.lockstep
     return FeedContext(
-        world=run.world,
-        seed=run.seed,
-        draws=run.draws,
+        world=world,
+        seed=call.start.seed,
+        draws=call.draws,
         name=f"{_LOADER_NAMES[kind]} loader",
         training=training,
-        limit=getattr(run.settings, f"limit_{kind}_batches"),
-        lockstep=training or run.strategy.lockstep,
-        stand_ins=stand_ins and run.world.size > 1,
+        limit=getattr(call.settings, f"limit_{kind}_batches"),
+        lockstep=training or call.strategy.lockstep,
+        stand_ins=stand_ins and world.size > 1,
     )
 
 
-def batch_preparation(run: Run) -> Callable[[Any, int], Any] | None:
-    def hook(name: str) -> Any:
-        owners = (owner for owner in (run.datamodule, run.module) if owner is not None and defines(owner, name))
-        return next((getattr(owner, name) for owner in owners), None)
+def batch_preparation(call: Call) -> Preparation:
+    place, dtype, device = call.world.device, call.precision.dtype, device_for(call.world.device)
+    names = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+    before, transfer, after = (_data_hook(call, name) for name in names)
+    graphs, moves = device.replays_graphs(call.settings.compile), place.type != "cpu"
 
-    device, dtype = run.world.device, run.numerics.dtype
-    before, transfer, after = map(
-        hook, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-    )
-    if device.type == "cpu" and not (dtype or before or transfer or after):
-        return None
-
-    target = device_for(device)
-    graphs = target.replays_graphs(run.settings.compile)
-
-    def prepare(batch: Any, loader_index: int) -> Any:
+    def prepare(batch: object, loader_index: int) -> object:
         if graphs:
             # Or, in evaluation, each compiled call of a step would overwrite the outputs of the one before.
-            target.start_graph_step()
+            device.start_graph_step()
         if before:
             batch = before(batch, loader_index)
         if transfer:
-            batch = transfer(batch, device, loader_index)
-        elif device.type != "cpu":
-            batch = target.send(batch)
+            batch = transfer(batch, place, loader_index)
+        elif moves:
+            batch = device.send(batch)
         if dtype:
             batch = cast(batch, dtype)
         return after(batch, loader_index) if after else batch
 
     return prepare
+
+
+def stand_in(feed: Feed, prepare: Preparation, loader_index: int = 0) -> object:
+    with rng.forked(feed.context.world.device):
+        return prepare(feed.stand_in()[0], loader_index)
+
+
+def emptied(batch: object) -> object:
+    """The batch with no samples, for hooks. They must run on every rank, as they may change weights or rates."""
+    return map_tensors(batch, lambda t: t[:0] if isinstance(t, torch.Tensor) and t.ndim else t)
+
+
+@contextmanager
+def standing_in(call: Call) -> Iterator[None]:
+    """Undo what a step on a stand-in does to buffers, metric objects, meters and generators."""
+    # Synced statistics come from the other ranks' batches, and stay.
+    snapshot = ModuleSnapshot(call.module, leave_out=call.strategy.synced_layers)
+    snapshot.capture()
+    try:
+        with call.strategy.standing_in(), rng.forked(call.world.device):
+            yield
+    finally:
+        snapshot.restore()
+        call.metrics.current.discard()

@@ -36,7 +36,7 @@ class Meters:
         """Whether a value also counts towards its name without the suffix."""
         self.samples = 0
         self._set_aside: dict[int, tuple[Metric, list[objects.State]]] = {}
-        """Each metric object that `seal` has reset, by identity, and what it held each time."""
+        """Each metric object that `end_loader` has reset, by identity, and what it held each time."""
         self._pending: list[tuple[Meter, float | Tensor, Weight | None]] = []
         self._copied: tuple[Tensor, object, Tensor] | None = None
         """The newest logged tensor with a gradient, its version and its copy. It is usually the loss as well."""
@@ -140,7 +140,7 @@ class Meters:
         for meter in self.meters.values():
             meter.forget(step)
 
-    def seal(self) -> None:
+    def end_loader(self) -> None:
         """Between loaders: set aside the states of the logged metric objects, so that the next starts afresh."""
         logged = []
         held: dict[int, tuple[Metric, StateDict]] = {}

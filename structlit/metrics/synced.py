@@ -21,7 +21,7 @@ class SyncedMetrics:
         """What `training_step` returned at the last synced step."""
         self._tensors: dict[str, torch.Tensor] | None = None
 
-    def post(self, readings: list[Reading], summary: bool) -> None:
+    def update(self, readings: list[Reading], summary: bool) -> None:
         for reading in readings:
             if reading.name == LOSS:
                 self.loss = reading.value

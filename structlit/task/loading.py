@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from structlit.checkpoint.average import use_average
-from structlit.checkpoint.plain import OWN
+from structlit.checkpoint.ema import use_average
+from structlit.checkpoint.encoding import OWN
 from structlit.checkpoint.read import read_checkpoint
 from structlit.errors import CheckpointError, warn
 from structlit.hparams import Hyperparameters

@@ -17,6 +17,8 @@ from structlit.metrics.objects import find_metrics, is_collection
 from structlit.protocol import Trainer
 from structlit.task import loading, pretrained
 from structlit.task.hooks import ModuleHooks
+from structlit.task.link import CallLink, ManualOptimization
+from structlit.utils.types import StateDict
 
 Self = TypeVar("Self", bound="TaskModule")
 
@@ -37,11 +39,11 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
     # torch.jit would read and compile these.
     __jit_ignored_attributes__ = __jit_unused_properties__ = (
         "trainer", "device", "dtype", "global_step", "current_epoch", "global_rank", "local_rank", "logger", "loggers",
-        "hparams",
+        "hparams", "_trainer", "_call_link",
     )  # fmt: skip
 
-    _trainer: Any = None
-    """The call in progress. It is of a layer above, so it is typed only as `trainer`."""
+    _trainer: Trainer | None = None
+    _call_link: CallLink | None = None
     _counters: tuple[int, int] = (0, 0)
     """The step and epoch at which the last call ended."""
     _model_configured = False
@@ -61,18 +63,13 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
 
     @property
     def trainer(self) -> Trainer:
-        if self._trainer is None:
-            # Not an AttributeError, which nn.Module would report as a missing attribute.
-            raise ConfigurationError("self.trainer exists only during fit, validate, test or predict.")
-        trainer: Trainer = self._trainer
-        return trainer
+        return self._linked().trainer
 
     @property
     def device(self) -> torch.device:
         """During a call, this rank's device. Otherwise, where the module's tensors are."""
-        if self._trainer is not None:
-            device: torch.device = self._trainer.world.device
-            return device
+        if self._call_link is not None:
+            return self._call_link.world.device
         placed = itertools.chain(self.parameters(), self.buffers(), find_metrics(self).values())
         return next((each.device for each in placed), torch.device("cpu"))
 
@@ -108,12 +105,12 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
     def log(
         self,
         name: str,
-        value: Any,
+        value: object,
         prog_bar: bool = False,
         logger: bool | None = None,
         on_step: bool | None = None,
         on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
+        reduce_fx: object = "mean",
         *,
         sync_dist: bool = True,
         add_dataloader_idx: bool = True,
@@ -128,9 +125,10 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         Means are weighted by `batch_size`, by default the step's `"weight"` or else its sample count. Values are
         always synced over the ranks that logged them, so `sync_dist` changes nothing; nor do the last three.
         """
-        run = self._trainer
-        if run is not None and not (rank_zero_only and run.world.rank):
-            run.meters.log(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx, batch_size)
+        link = self._call_link
+        if link is not None and not (rank_zero_only and link.world.rank):
+            meters = link.metrics.current
+            meters.log(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx, batch_size)
 
     def log_dict(self, dictionary: Mapping[str, Any] | nn.Module, *args: Any, **kwargs: Any) -> None:
         """`log` each item of a dict or a MetricCollection, with the same options."""
@@ -138,28 +136,29 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         for name, value in values.items(copy_state=False) if is_collection(values) else values.items():
             self.log(name, value, *args, **kwargs)
 
-    def log_image(self, name: str, image: Any) -> None:
+    def log_image(self, name: str, image: object) -> None:
         """Give rank 0's image, or batch of images, to the loggers that can show one. Outside a call it does nothing."""
-        if self._trainer is not None and not self._trainer.sanity_checking:
-            self._trainer.logs.log_image(name, image, self.global_step)
+        if self._call_link is not None and not self._call_link.phase.sanity_checking:
+            self._call_link.loggers.log_image(name, image, self.global_step)
 
-    def all_gather(self, data: Any, group: None = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, data: object, group: None = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from all ranks, stacked along a new first dimension.
 
         As in Lightning, one process gets its tensors back without that dimension.
         """
         if group is not None:
             raise ConfigurationError("all_gather gathers over all ranks. For a group, call torch.distributed yourself.")
-        return data if self._trainer is None else self._trainer.all_gather(data, sync_grads)
+        return data if self._call_link is None else self._call_link.all_gather(data, sync_grads)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of them. In manual optimization their `step` handles AMP and the strategy."""
-        found = self._live().manual.handles if use_pl_optimizer and self._live().manual else self.trainer.optimizers
+        link = self._linked()
+        found = link.manual.handles if use_pl_optimizer and link.manual else link.optimizers.raw
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
         """The scheduler, a list of them, or None."""
-        found = [schedule.scheduler for schedule in self._live().schedules]
+        found = [schedule.scheduler for schedule in self._linked().optimizers.schedules]
         return found[0] if len(found) == 1 else found or None
 
     def manual_backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
@@ -167,34 +166,38 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         self._manual("manual_backward").backward(loss, *args, **kwargs)
 
     def clip_gradients(
-        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+        self, optimizer: object, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """In manual optimization, unscale an optimizer's gradients and clip them, by "norm" or "value"."""
         self._manual("clip_gradients").clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
-    def toggle_optimizer(self, optimizer: Any) -> None:
+    def toggle_optimizer(self, optimizer: object) -> None:
         """Freeze the parameters of all other optimizers until `untoggle_optimizer`."""
         self._manual("toggle_optimizer").toggle(optimizer)
 
-    def untoggle_optimizer(self, optimizer: Any) -> None:
+    def untoggle_optimizer(self, optimizer: object) -> None:
         self._manual("untoggle_optimizer").untoggle()
 
-    def toggled_optimizer(self, optimizer: Any) -> AbstractContextManager[None]:
+    def toggled_optimizer(self, optimizer: object) -> AbstractContextManager[None]:
         """`toggle_optimizer` for the length of a `with` block."""
-        toggled: AbstractContextManager[None] = self._manual("toggled_optimizer").toggled(optimizer)
-        return toggled
+        return self._manual("toggled_optimizer").toggled(optimizer)
 
-    def _live(self) -> Any:
-        return self.trainer
+    def _linked(self) -> CallLink:
+        if self._call_link is None:
+            # Not an AttributeError, which nn.Module would report as a missing attribute.
+            raise ConfigurationError("self.trainer exists only during fit, validate, test or predict.")
+        return self._call_link
 
-    def _manual(self, method: str) -> Any:
+    def _manual(self, method: str) -> ManualOptimization:
         if self.automatic_optimization:
             raise ConfigurationError(f"{method} is for manual optimization. Set self.automatic_optimization = False.")
-        return self._live().manual
+        if (manual := self._linked().manual) is None:
+            raise ConfigurationError(f"{method} needs the optimizers, so it works only in fit, once they exist.")
+        return manual
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on rank 0 only, without breaking the progress bar."""
-        (print if self._trainer is None else self._trainer.display.print)(*args, **kwargs)
+        (print if self._trainer is None else self._trainer.print)(*args, **kwargs)
 
     def freeze(self) -> None:
         self.requires_grad_(False).eval()
@@ -206,12 +209,12 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
     def load_from_checkpoint(
         cls: type[Self],
         checkpoint_path: str | os.PathLike[str],
-        map_location: Any = None,
+        map_location: object = None,
         *,
         strict: bool | None = None,
         weights_only: bool | None = None,
         storage_options: dict[str, Any] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Self:
         """Build the module from a checkpoint's hyperparameters, overridden by `kwargs`, and load its weights.
 
@@ -259,8 +262,7 @@ class TaskModule(ModuleHooks, DataHooks, HasHyperparameters, nn.Module):
         # torch.jit.trace reads every attribute that is listed, and outside a call this one raises.
         return [name for name in super().__dir__() if name != "trainer" or self._trainer is not None]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         # A copy, such as a moving average or a teacher, is not part of the call.
-        state: dict[str, Any] = super().__getstate__()
-        state.pop("_trainer", None)
-        return state
+        state: StateDict = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("_trainer", "_call_link")}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from structlit.checkpoint.average import use_average
+from structlit.checkpoint.ema import use_average
 from structlit.checkpoint.lightning import WEIGHT_KEYS, read_weights
 from structlit.checkpoint.read import load_tensors, read_checkpoint
 from structlit.errors import CheckpointError, ConfigurationError, suggest, warn

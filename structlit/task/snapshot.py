@@ -17,7 +17,7 @@ _LARGE = 2**16
 
 
 class ModuleSnapshot:
-    """Buffers and metric objects. `note` is cheap enough for every step: large buffers are only watched."""
+    """Buffers and metric objects. `capture` is cheap enough for every step: large buffers are only watched."""
 
     def __init__(self, module: nn.Module, *, leave_out: Iterable[nn.Module] = (), copy_large: bool = True) -> None:
         left_out = set(map(id, leave_out))
@@ -33,13 +33,13 @@ class ModuleSnapshot:
         self._small: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
         """Buffers and their copies, by device and type. A mixed list would be copied with a kernel for each."""
 
-    def note(self) -> None:
+    def capture(self) -> None:
         if self._places:
-            self._note_buffers()
+            self._capture_buffers()
         for metric in self._metrics:
-            metric.note()
+            metric.capture()
 
-    def _note_buffers(self) -> None:
+    def _capture_buffers(self) -> None:
         buffers = [owner[name] for owner, name in self._places]
         if len(buffers) != len(self._buffers) or any(a is not b for a, b in zip(buffers, self._buffers, strict=True)):
             self._buffers = buffers
@@ -56,10 +56,10 @@ class ModuleSnapshot:
                 foreach_copy(copies, small)
         self._versions = [version_of(buffer) for buffer in self._large]
 
-    def undo(self) -> bool:
-        """Go back to the last `note`. Returns False if a buffer that was only watched has changed."""
+    def restore(self) -> bool:
+        """Go back to the last `capture`. Returns False if a buffer that was only watched has changed."""
         for metric in self._metrics:
-            metric.undo()
+            metric.restore()
         if not self._places:
             return True
         for (owner, name), buffer in zip(self._places, self._buffers, strict=True):
@@ -79,7 +79,7 @@ class _MetricSnapshot:
         self._lists: dict[str, tuple[list[object], int]] = {}
         """A list only grows, so its length says all, and copying it at every step would be quadratic."""
 
-    def note(self) -> None:
+    def capture(self) -> None:
         states, self._counts = live_states(self._metric), counts(self._metric)
         stamp = (
             self._counts,
@@ -93,7 +93,7 @@ class _MetricSnapshot:
                 else:
                     self._lists[name] = value, len(value)
 
-    def undo(self) -> None:
+    def restore(self) -> None:
         tensors = {name: copy.clone() for name, (_, copy) in self._tensors.items()}
         lists = {name: items[:length] for name, (items, length) in self._lists.items()}
         set_state({"": self._metric}, {"": {**tensors, **lists, **self._counts}})

@@ -14,7 +14,7 @@ import pytest
 
 from structlit import ModelCheckpoint
 from structlit.checkpoint import folder as folders
-from structlit.checkpoint.writer import Job, Write
+from structlit.checkpoint.writer import BackgroundWrite, WriteJob
 from structlit.errors import CheckpointError, StorageError, StructlitWarning
 from structlit.storage import Location
 from tests.callbacks.test_checkpoint import fit
@@ -82,9 +82,9 @@ def test_a_retry_that_uploads_is_no_longer_failing(monkeypatch):
 
     monkeypatch.setattr(Location, "writing", writing)
     monkeypatch.setattr(folders, "begin", lambda *_: None)
-    job = Job({"state.pt": {}}, SimpleNamespace(run_id=""), [(Location.of("memory://retry"), False)], set())
+    job = WriteJob({"state.pt": {}}, SimpleNamespace(run_id=""), [(Location.of("memory://retry"), False)], set())
     with pytest.warns(StructlitWarning, match="Trying again"):
-        write = Write(job, SimpleNamespace(rank=1, store=SimpleNamespace(set=lambda *_: None)), 100)
+        write = BackgroundWrite(job, SimpleNamespace(rank=1, store=SimpleNamespace(set=lambda *_: None)), 100)
         ready.set()
         assert write.join(100)
     assert write.error is None and seen[:4] == [True, True, True, False]
@@ -140,7 +140,7 @@ def test_a_write_that_hangs_on_a_mount_fails_and_is_rescued():
 def test_a_signal_ends_the_wait_for_a_mount_that_hangs():
     def run():
         patch = pytest.MonkeyPatch()
-        patch.setattr("structlit.run.saver._AFTER_SIGNAL", 1)
+        patch.setattr("structlit.persistence.saver._AFTER_SIGNAL", 1)
         hang_in_the_run_folder(patch)
         train("run", KillAt(1, signal.SIGTERM), timeout=None)
 

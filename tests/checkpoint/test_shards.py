@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from structlit.checkpoint.shards import Assembly
+from structlit.checkpoint.shards import ShardAssembler
 from structlit.errors import CheckpointError
 
 
@@ -19,7 +19,7 @@ def test_any_split_in_any_order_gives_the_tensor_back():
         tensor = torch.randn(draw.randint(1, 9), 2)
         pieces = pieces_of(tensor, sorted(draw.choices(range(len(tensor) + 1), k=draw.randint(0, 5))))
         draw.shuffle(pieces)
-        assembly, tree = Assembly(None), {"a": (None, "kept")}
+        assembly, tree = ShardAssembler(None), {"a": (None, "kept")}
         for piece in pieces:
             assembly.add(piece)
         assembly.put_into(tree)
@@ -28,7 +28,7 @@ def test_any_split_in_any_order_gives_the_tensor_back():
 
 
 def test_missing_rows_are_an_error_and_not_zeros():
-    assembly = Assembly(None)
+    assembly = ShardAssembler(None)
     assembly.add(pieces_of(torch.ones(5, 2), [3])[0])
     assert not assembly.complete
     with pytest.raises(CheckpointError, match=r"lack 2 rows of \['a'\]\[0\]"):

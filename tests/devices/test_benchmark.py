@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.simulator import environment
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_names_the_device_and_prints_each_table():

@@ -13,6 +13,8 @@ from tests.simulator import with_simulator
 from tests.support.processes import Child, on_ranks
 from tests.support.tasks import assert_same, rows
 
+pytestmark = pytest.mark.slow
+
 SHORTENED = {
     "digits.py": ["--epochs", 6],
     "char_gpt.py": ["--steps", 24, "--save-every", 4, "--text", EXAMPLES.parent / "docs" / "data.md"],

@@ -20,6 +20,8 @@ from tests.simulator import environment, with_simulator
 from tests.support.processes import Child, free_port, on_ranks, start_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader
 
+pytestmark = pytest.mark.slow
+
 DUPLICATE = (
     "NCCL error in: NCCLUtils.cpp:94, invalid usage, NCCL version 2.27.3\n"
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\n"

@@ -25,6 +25,8 @@ from tests.support.processes import Child, on_ranks, start_ranks
 from tests.support.saving import flip
 from tests.support.tasks import assert_same, engine, loader, points, rows, weights
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = ["single", "ddp", "zero", "fsdp", "hsdp"]
 TOLERANCES = {"32-true": 1e-5, "64-true": 1e-9, "16-mixed": 5e-3, "bf16-mixed": 3e-2, "bf16-true": 6e-2}
 """For weights that training moves by about 0.15."""
@@ -197,13 +199,7 @@ def test_no_silent_garbage(setup):
     assert not list(Path("run").glob("checkpoints/*/manifest.json"))
 
 
-def sampled(setups):
-    """A fault takes seconds to be noticed. So CI runs a third of the set-ups, with every strategy and precision."""
-    marks = itertools.cycle([(), pytest.mark.slow, pytest.mark.slow])
-    return [pytest.param(setup, marks=next(marks), id=str(setup)) for setup in setups]
-
-
-@pytest.mark.parametrize("setup", sampled(ON_ONE + ON_TWO))
+@every_setup
 def test_no_silent_hang(setup):
     last = len(setup.ids) - 1
     blame = "The others are waiting for rank 1" if last else "After step 2"
@@ -211,7 +207,7 @@ def test_no_silent_hang(setup):
     assert_all_raise(children, HangError, rf"(?s){blame}.*in get_stuck")
 
 
-@pytest.mark.parametrize("setup", sampled(ON_TWO[1:] + ON_TWO[:1]))
+@pytest.mark.parametrize("setup", ON_TWO, ids=str)
 def test_a_dead_rank_ends_the_job(setup):
     """It is the launcher that names the rank. What the survivor says depends on where the death finds it."""
     survivor, dead = setup.start(troubled_fit, Tower(), [At(2, die)], 100)

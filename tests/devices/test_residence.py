@@ -1,11 +1,14 @@
 """Where the module is after a call, and what `module.device` says of it."""
 
+import pytest
 import torch
 from torchmetrics import MeanMetric
 
 from structlit import TaskModule
 from tests.simulator import simulated
 from tests.support.tasks import Classifier, assert_same, engine, loader
+
+pytestmark = pytest.mark.slow
 
 
 class Measured(Classifier):

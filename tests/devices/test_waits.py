@@ -125,6 +125,7 @@ def test_no_wait_in_any_precision(precision):
     assert waits_of_each_step(precision=precision) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("strategy", STRATEGIES[1:])
 def test_no_wait_on_two_devices(strategy, precision):
@@ -195,13 +196,13 @@ def test_buffers_are_noted_in_lists_of_one_device_and_type():
     module = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)).to("simu")
     module.register_buffer("on_host", torch.zeros(2))
     traces, lists, copy = ModuleSnapshot(module), [], torch._foreach_copy_
-    traces.note()
+    traces.capture()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "_foreach_copy_", lambda to, source: lists.append(source) or copy(to, source))
         module(torch.randn(4, 3, device="simu"))
-        traces.note()
+        traces.capture()
     assert [len({(each.device, each.dtype) for each in one}) for one in lists] == [1, 1, 1]
     noted = {name: buffer.clone() for name, buffer in module.named_buffers()}
     module(torch.randn(4, 3, device="simu"))
-    assert traces.undo()
+    assert traces.restore()
     assert_same(dict(module.named_buffers()), noted)

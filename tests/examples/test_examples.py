@@ -18,6 +18,8 @@ from structlit.cli.main import main as command_line
 from tests.support.processes import on_ranks
 from tests.support.tasks import rows
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -39,7 +41,6 @@ def test_digits_reaches_96_percent_and_a_second_call_resumes():
     assert figure(first, "test accuracy") >= 0.96 and first == second
 
 
-@pytest.mark.slow
 def test_digits_on_two_processes():
     lines, silent = on_ranks(2, lambda: run("digits.py", "--processes", 2))
     assert figure(lines[-1], "test accuracy") >= 0.96 and silent == []

@@ -17,6 +17,7 @@ from structlit import Callback
 from structlit.errors import HangError, RankError, StructlitWarning
 from structlit.launch import external, placement, process_group
 from tests.launch.support import At, die, fail, get_stuck, noisy_fit, started_with, undisturbed
+from tests.support.inside import call_of
 from tests.support.processes import free_port, on_ranks, start_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader, weights
 
@@ -24,11 +25,11 @@ from tests.support.tasks import Classifier, assert_same, engine, loader, weights
 class Prepared(Classifier):
     def prepare_data(self):
         time.sleep(self.delay)
-        with open(f"node-{self.trainer.world.node_rank}", "a") as file:
+        with open(f"node-{call_of(self.trainer).world.node_rank}", "a") as file:
             file.write(f"{self.global_rank} ")
 
     def setup(self, stage):
-        world = self.trainer.world
+        world = call_of(self.trainer).world
         self.seen = world.local_rank, world.local_size, Path(f"node-{world.node_rank}").read_text()
 
     delay = 0.2
@@ -110,7 +111,7 @@ def test_a_grid_of_ranks_reduces_as_one_ring_does():
 
     class Reduces(Prepared):
         def on_fit_end(self):
-            world = self.trainer.world
+            world = call_of(self.trainer).world
             self.seen = len(world.host_axes), world.sum([2.0**world.rank], "sum"), world.max([world.rank], "max")
 
     def rank():
@@ -173,7 +174,6 @@ def test_a_hang_names_the_rank_that_the_others_wait_for():
         assert re.match(r"Ranks 0, 2: step 2, last collective 'stop vote' .*, waiting\n  File", waiting)
 
 
-@pytest.mark.slow
 def test_a_frozen_rank_is_named_too():
     freeze = At(2, lambda: os.kill(os.getpid(), signal.SIGSTOP))
     survivor, frozen = start_ranks(2, lambda: noisy_fit(timeout=3, callbacks=freeze))
@@ -232,6 +232,8 @@ def test_reported_one_rank_saving_fails_and_all_ranks_saving_works():
 SCRIPT = """
 import os, torch
 from tests.launch.support import noisy_fit
+
+pytestmark = pytest.mark.slow
 
 torch.set_num_threads(1)
 torch.save(noisy_fit(processes=2), f"weights-{os.getpid()}")

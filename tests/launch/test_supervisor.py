@@ -42,6 +42,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from structlit import Callback, Engine, TaskModule
 
+pytestmark = pytest.mark.slow
+
 with open("times run", "a") as file:
     file.write("x")
 torch.set_default_dtype(torch.float64)
@@ -157,7 +159,6 @@ def test_a_killed_rank_is_named_and_the_restart_ends_bit_identical(capsys):
     assert [row["step"] for row in rows("run")] == [row["step"] for row in rows("undisturbed")]
 
 
-@pytest.mark.slow
 def test_one_process_restarts_after_a_hang_but_an_error_that_repeats_ends_it(capsys):
     class Troubled(Classifier):
         def training_step(self, batch, batch_idx):
@@ -192,7 +193,6 @@ def hold_the_gil_for_good():
         hold_the_gil()
 
 
-@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_named_with_its_stack(capsys):
     with pytest.raises(HangError, match=r"(?s)waiting for rank 1\..*Rank 0: step 2, last collective"):
         noisy_fit(processes=2, timeout=3, callbacks=[At(2, hold_the_gil_for_good), LeavePid()])
@@ -249,7 +249,6 @@ def two_nodes(function):
     return started_with([meeting | {"NODE_RANK": node} for node in range(2)], function)
 
 
-@pytest.mark.slow
 def test_two_nodes_without_a_shared_disk_restart_together_and_both_get_the_weights(bucket):  # noqa: F811
     def node():
         os.mkdir(own := f"disk-{os.environ['NODE_RANK']}")
@@ -273,7 +272,6 @@ def test_reported_sigterm_to_one_node_stops_both():
     assert len(checkpoint_names("run")) >= 1
 
 
-@pytest.mark.slow
 def test_a_lost_node_is_named():
     nodes = two_nodes(lambda: endless(num_nodes=2, max_restarts=1))
     until(Path("training").exists)

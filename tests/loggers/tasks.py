@@ -3,6 +3,7 @@
 import torch
 
 from structlit import Callback, ModelCheckpoint
+from tests.support.inside import call_of
 from tests.support.tasks import Classifier, engine, loader
 
 ODD = "précision/top1,top5"
@@ -24,8 +25,8 @@ class Settle(Callback):
     """Waits until all that has been logged is stored, so that a kill is sure to leave steps past the checkpoint."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        trainer.checkpoints.writer.wait()
-        trainer.logs.flush()
+        call_of(trainer).checkpointer.saver.finish_alone()
+        call_of(trainer).loggers.flush()
 
 
 def fit(logger, *callbacks, module=None, **options):

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from structlit import Callback
-from structlit.cli.resolve import build, recipe, written
+from structlit.cli.resolve import instantiate, resolve_class, to_config
 from structlit.errors import ConfigurationError, StructlitWarning
 from structlit.loggers import CSVLogger, JSONLinesLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from tests.loggers.tasks import PICTURE, Counting, fit
@@ -31,9 +31,11 @@ CONFIGS = """
 
 @pytest.mark.parametrize("config", yaml.safe_load(CONFIGS), ids=lambda config: config["class_path"])
 def test_a_config_builds_and_so_does_its_stored_form(config):
-    stored = written(recipe(config, "logger"))
+    stored = to_config(resolve_class(config, "logger"))
     again = {"class_path": stored["class_path"], **stored["init_args"]}
-    assert [type(build(recipe(each, "logger"))).__name__ for each in (config, again)] == [config["class_path"]] * 2
+    assert [type(instantiate(resolve_class(each, "logger"))).__name__ for each in (config, again)] == [
+        config["class_path"]
+    ] * 2
 
 
 @pytest.mark.parametrize("ours", [CSVLogger, TensorBoardLogger, WandbLogger, MLFlowLogger])

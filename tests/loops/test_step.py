@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from structlit import Callback, ModelCheckpoint, TaskModule, seed_everything
 from structlit.errors import ConfigurationError, NonFiniteError, StructlitWarning
-from structlit.loops import output
+from structlit.loops.steps import output
+from tests.support.inside import call_of
 from tests.support.processes import on_ranks
 from tests.support.tasks import (
     Augmented,
@@ -302,7 +303,7 @@ def test_an_ordinary_step_has_at_most_one_collective_beside_the_gradients(strate
 
     class Counting(Classifier):
         def training_step(self, batch, batch_idx):
-            self.counts[self.global_step] = self.trainer.world.pulse.collectives
+            self.counts[self.global_step] = call_of(self.trainer).world.pulse.collectives
             return super().training_step(batch, batch_idx)
 
     def run():

@@ -141,9 +141,9 @@ def test_a_snapshot_is_undone_without_the_set_of_non_persistent_buffers(monkeypa
     monkeypatch.setattr(layer, "state_dict", lambda: state)
     del layer._non_persistent_buffers_set
     snapshot = ModuleSnapshot(layer)
-    snapshot.note()
+    snapshot.capture()
     layer(torch.randn(4, 2))
-    assert snapshot.undo() and not layer.running_mean.any()
+    assert snapshot.restore() and not layer.running_mean.any()
 
 
 def test_a_module_may_have_load_hooks_where_torch_does_not_say(monkeypatch):

@@ -14,6 +14,7 @@ from torch import nn
 from structlit.errors import CheckpointError, StructlitWarning
 from tests.porting import ports
 from tests.porting.both import OURS, THEIRS, fit
+from tests.support.inside import call_of
 from tests.support.processes import on_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader, weights
 
@@ -148,7 +149,7 @@ def test_the_loss_scale_and_the_data_modules_state_come_back():
 
     class Scale(OURS.Callback):
         def on_train_end(self, trainer, module):
-            self.value = trainer.numerics.scaler.get_scale()
+            self.value = call_of(trainer).precision.scaler.get_scale()
 
     scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=3)
     theirs, files = written(port, {"plugins": MixedPrecision("16-mixed", "cpu", scaler)})

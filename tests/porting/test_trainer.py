@@ -8,7 +8,7 @@ import pytest
 
 from structlit import Callback, Engine
 from structlit.errors import ConfigurationError
-from structlit.run.run import Run
+from structlit.trainer import Trainer
 from structlit.utils import renamed
 from tests.porting import ports
 from tests.porting.both import OURS, THEIRS, fit, floats
@@ -106,7 +106,7 @@ def test_what_the_trainer_lacks_names_our_way():
     with pytest.raises(AttributeError, match="Use run_dir"):
         _ = trainer.log_dir
     # That would slow every attribute that the loop reads.
-    assert not hasattr(Run, "__getattr__")
+    assert not hasattr(Trainer, "__getattr__")
 
 
 def _ported_hooks_on_a_rank():

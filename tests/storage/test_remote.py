@@ -16,11 +16,14 @@ import torch
 
 from structlit import Callback, ModelCheckpoint
 from structlit.errors import CheckpointError, ConfigurationError, StorageError, StructlitWarning
+from tests.support.inside import call_of
 from tests.support.outage import Proxy, serving
 from tests.support.processes import Child, on_ranks
 from tests.support.s3 import KEY, SECRET, options_for
 from tests.support.saving import At, Steps, train
 from tests.support.tasks import Classifier, KillAt, assert_same, rows
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -118,7 +121,6 @@ class UntilStorageIsBack(Callback):
         trainer.should_stop = trainer.global_step > 5 and not self.proxy.is_down
 
 
-@pytest.mark.slow
 def test_training_goes_on_through_30_seconds_of_503(bucket, proxy):
     outage = UntilStorageIsBack(proxy)
     with pytest.warns(StructlitWarning, match="Could not"):
@@ -132,7 +134,6 @@ def test_training_goes_on_through_30_seconds_of_503(bucket, proxy):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.slow
 def test_an_upload_that_outlasts_the_timeout_is_no_hang(bucket, proxy, ranks):
     proxy.delays = {"model.pt": 6}
     url, options = f"{bucket.url}/run", options_for(proxy.port)
@@ -143,7 +144,7 @@ def test_an_upload_that_outlasts_the_timeout_is_no_hang(bucket, proxy, ranks):
 
 
 def go_down(proxy, trainer):
-    trainer.checkpoints.finish()
+    call_of(trainer).checkpointer.finish()
     proxy.go_down()
 
 
@@ -164,9 +165,9 @@ def test_a_lasting_outage_ends_in_an_error_and_a_local_copy_of_the_present_step(
 
 def test_a_signal_during_an_outage_does_not_wait_it_out(bucket):
     def stopped():
-        import structlit.run.saver
+        import structlit.persistence.saver
 
-        structlit.run.saver._AFTER_SIGNAL = 1
+        structlit.persistence.saver._AFTER_SIGNAL = 1
         with serving(Proxy(bucket.port)) as proxy:
             callbacks = At(3, partial(go_down, proxy)), KillAt(7, signal.SIGTERM)
             train(f"{bucket.url}/run", *callbacks, storage_options=impatient(proxy), timeout=None)

@@ -19,7 +19,7 @@ from tests.support.s3 import ENVIRONMENT, KEY, SECRET, new_bucket, wait_for_port
 from tests.support.saving import train
 from tests.support.tasks import Classifier, assert_same
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.slow]
 
 
 def free_ports(names):

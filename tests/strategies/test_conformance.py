@@ -17,6 +17,7 @@ from structlit.checkpoint.read import read_checkpoint
 from structlit.storage import Location
 from structlit.strategies.fsdp import torch_can_shard
 from tests.strategies.jobs import BATCH, Scenarios, Tower, assert_follows, fit, plain_loop, rank, ranks, whole_weights
+from tests.support.inside import call_of
 from tests.support.processes import on_ranks, start_ranks
 from tests.support.tasks import KillAt, assert_same, checkpoint_names, engine, loader, points
 
@@ -137,7 +138,7 @@ class Scales(Callback):
         self.scales, self.weights = [], []
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.scales.append(trainer.numerics.scaler.get_scale())
+        self.scales.append(call_of(trainer).precision.scaler.get_scale())
         self.weights.append(whole_weights(module))
 
 
@@ -295,7 +296,7 @@ def test_a_resume_in_the_middle_of_an_epoch_is_bit_identical(strategy):
 
 class Committed(Callback):
     def on_train_epoch_start(self, trainer, module):
-        trainer.checkpoints.finish()
+        call_of(trainer).checkpointer.finish()
 
 
 @pytest.mark.parametrize("strategy", ["zero", "fsdp"])

@@ -18,10 +18,10 @@ from structlit.errors import ConfigurationError, RankError, StructlitWarning
 from structlit.strategies import DDPStrategy, ZeroStrategy, reducer
 from structlit.strategies.bucket_order import arrange
 from tests.strategies.jobs import Scenarios, Tower, assert_follows, fit, plain_loop
+from tests.strategies.test_compiling import trace_only
 from tests.support.killing import dying_at, killed_and_resumed
 from tests.support.processes import on_ranks
 from tests.support.tasks import assert_same, engine, loader, weights
-from tests.test_compiling import trace_only
 
 LAYERS, WIDTH = 8, 512
 ONE_LAYER_MB = WIDTH * WIDTH * 4 / 2**20

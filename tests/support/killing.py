@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from structlit import ModelCheckpoint
+from tests.support.inside import call_of
 from tests.support.processes import Child, on_ranks, start_ranks
 from tests.support.tasks import KillAt
 
@@ -12,7 +13,7 @@ from tests.support.tasks import KillAt
 class _KillOnceSaved(KillAt):
     def on_train_batch_end(self, trainer, *args):
         if trainer.global_step == self.step:
-            trainer.checkpoints.writer.wait()
+            call_of(trainer).checkpointer.saver.finish_alone()
         super().on_train_batch_end(trainer, *args)
 
 

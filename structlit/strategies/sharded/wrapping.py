@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -185,8 +185,8 @@ class _WholeWeights(TorchFunctionMode):
                 if key not in self._open:
                     tensor = whole(sharded).clone().requires_grad_(sharded.requires_grad)
                     self._open[key] = sharded, tensor, storage_users(tensor)
-        args, kwargs = map_tensors((args, kwargs), lambda t: self._open[id(t)][1] if id(t) in wanted else t)
-        result = function(*args, **(kwargs or {}))
+        opened = partial(map_tensors, change=lambda t: self._open[id(t)][1] if id(t) in wanted else t)
+        result = function(*map(opened, args), **{name: opened(value) for name, value in (kwargs or {}).items()})
         # An in-place call returns its tensor, which the caller must know as the sharded one.
         return next((self._open[key][0] for key in wanted if result is self._open[key][1]), result)
 

@@ -1,0 +1,94 @@
+"""One call of the Engine: the checks on its arguments, and the form in which it is sent to each rank."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from structlit.assembly import Request, assembled
+from structlit.callbacks.resolve import with_inner
+from structlit.callbacks.spelling import check_hook_names
+from structlit.data import DataModule, MultiDataModule
+from structlit.distributed import World
+from structlit.errors import ConfigurationError
+from structlit.launch.job import Job
+from structlit.loops.call import Call
+from structlit.metrics.synced import SyncedMetrics
+from structlit.progress import Progress
+from structlit.settings import RunDir
+from structlit.task import TaskModule
+from structlit.task.binding import ModuleBinding
+from structlit.utils.types import StateDict
+
+T = TypeVar("T")
+Loop = Callable[[Call, dict[str, object]], T]
+"""Takes the call, and the loaders that were passed to it."""
+_STEP_OF = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+@dataclass
+class Outcome(Generic[T]):
+    result: T
+    progress: Progress
+    metrics: SyncedMetrics
+    run_dir: RunDir
+    seed: int
+    signal: int
+    data_state: StateDict = field(default_factory=dict)
+
+
+class EngineJob(Job[Outcome[T]]):
+    def __init__(self, request: Request, loop: Loop[T], loaders: dict[str, object], seed: int | None) -> None:
+        self.settings, self.stage = request.settings, request.stage
+        self._request, self._loop, self._loaders, self._seed = request, loop, loaders, seed
+
+    def execute(self, world: World, hand_back: bool = False) -> Outcome[T]:
+        request, settings = self._request, copy.copy(self.settings)
+        # Each rank of a launched job has made a name of its own from the clock.
+        run_dir, draws = world.broadcast((settings.run_dir, request.draws), "name of the run folder")
+        settings.run_dir, settings.seed = None if settings.fast_dev_run else run_dir, self._seed
+        with assembled(replace(request, settings=settings, draws=draws), world) as call:
+            result = self._loop(call, self._loaders)
+        outcome = Outcome(result, call.progress, call.metrics.synced, run_dir, call.start.seed, call.stop.signal)
+        if hand_back:
+            call.hooks.release(keep=world.local_rank == 0)
+            call.strategy.release()
+            outcome.data_state = {} if call.datamodule is None else call.datamodule.state_dict()
+        return outcome
+
+    def parts(self) -> dict[str, object]:
+        request = self._request
+        others = {"callbacks": request.callbacks, "logger": request.loggers, "strategy": request.strategy}
+        return {"module": request.module, "datamodule": request.datamodule, **self._loaders, **others}
+
+    def shared(self) -> list[object]:
+        return [*self.changed(), self.settings, *self._request.loggers, *filter(None, [self._request.datamodule])]
+
+    def changed(self) -> list[object]:
+        return [*with_inner(self._request.callbacks)]
+
+
+def check_call(stage: str, module: object, loaders: dict[str, object], datamodule: object) -> None:
+    if not isinstance(module, TaskModule):
+        raise ConfigurationError(
+            f"{stage} needs an instance of a TaskModule subclass, but got {type(module).__name__}."
+        )
+    if datamodule is not None:
+        if not isinstance(datamodule, DataModule):
+            raise ConfigurationError(f"datamodule is a {type(datamodule).__name__}. Subclass structlit.DataModule.")
+        if any(loader is not None for loader in loaders.values()):
+            raise ConfigurationError(f"{stage} got both a DataModule and a loader. Pass one or the other.")
+        parts = datamodule.datamodules.values() if isinstance(datamodule, MultiDataModule) else ()
+        for part in (datamodule, *parts):
+            check_hook_names(part)
+    binding = ModuleBinding(module)
+    binding.step(_STEP_OF[stage], f"which {stage} needs")
+    check_hook_names(module)
+    if stage == "fit" and not binding.defines("configure_optimizers"):
+        raise ConfigurationError(
+            f"{type(module).__name__} has no configure_optimizers, which fit needs. Define it to return an optimizer."
+        )
+    if stage == "predict" and not (binding.defines("predict_step") or binding.defines("forward")):
+        raise ConfigurationError(
+            f"{type(module).__name__} has neither predict_step nor forward. Define predict_step(self, batch)."
+        )

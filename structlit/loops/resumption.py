@@ -1,0 +1,89 @@
+"""Putting a `fit` into the state of the checkpoint that it resumes from."""
+
+from structlit.checkpoint.encoding import OF_RANKS, OWN
+from structlit.checkpoint.folder import Listing
+from structlit.checkpoint.lightning import LIGHTNING
+from structlit.errors import warn
+from structlit.hparams import logged_hparams
+from structlit.loops import schedulers
+from structlit.loops.call import Call
+from structlit.loops.validation import Validation
+from structlit.persistence import changes, resume, state
+from structlit.persistence.lightning import UNFINISHED_EPOCH
+from structlit.utils.types import StateDict
+
+
+class Resumption:
+    """Loads the checkpoint, and loads it again after the start hooks.
+
+    Those hooks must run, for the attributes that they set. But the uninterrupted run did not run them at this
+    point, so whatever they do to saved state, such as zeroing a counter or drawing a number, has to be undone.
+    """
+
+    def __init__(self, call: Call) -> None:
+        """It comes before the loaders are asked for, as the data module's state may hold their split."""
+        self._call, candidates = call, call.start.candidates
+        self.resumed = bool(candidates.options)
+        # Lightning's files are fitted to the loaders and optimizers, and so must wait for those.
+        early = self.resumed and candidates.options[0][1].strategy != LIGHTNING
+        self._checkpoint = resume.load(call.state, candidates) if early else None
+        if self._checkpoint is not None:
+            state.restore_datamodule(call.state, self._checkpoint.state())
+        self._configured: StateDict = {}
+        self._unfinished_epoch = False
+
+    def restore(self) -> None:
+        """Call it once the loaders and optimizers exist."""
+        call, start = self._call, self._call.start
+        call.modes.note_initial()
+        self._configured = changes.as_configured(call.state)
+        call.state.as_configured.update(self._configured)
+        checkpoint = self._checkpoint = self._checkpoint or resume.load(call.state, start.candidates)
+        saved, loggers = self._load(report=True), {}
+        if checkpoint is not None:
+            call.feeds.train.load_state_dict([rank["data"] for rank in saved[OF_RANKS]])
+            state.warn_of_lost_callbacks(call.state, saved)
+            call.display.note(f"Resuming from {checkpoint.folder} at step {call.progress.step}.")
+            self._unfinished_epoch = saved[OWN].get(UNFINISHED_EPOCH, False)
+            if start.folder is not None and checkpoint.manifest.run_id == start.folder.run_id:
+                loggers = saved[OWN]["loggers"]
+        if start.folder is not None:
+            call.checkpointer.begin(start.survey.checkpoints if start.survey else Listing(), saved)
+        call.checkpointer.rehearse()
+        with call.world.long_task():
+            call.loggers.open(loggers)
+        call.loggers.log_hyperparams({k: v for owner in call.data_owners for k, v in logged_hparams(owner).items()})
+        call.world.pulse.step = call.progress.step
+
+    def finish(self, validation: Validation) -> None:
+        """Call it once the start hooks have run."""
+        hooks = self._call.hooks
+        if hooks.on_fit_start or hooks.on_train_start or hooks.on_train_epoch_start:
+            self._load(report=False)
+        self._checkpoint = None
+        if self._unfinished_epoch:
+            _finish_lightnings_epoch(self._call, validation)
+
+    def _load(self, report: bool) -> StateDict:
+        if self._checkpoint is None:
+            return {}
+        saved = self._checkpoint.state()
+        with self._call.world.long_task():
+            changes.reconcile_settings(self._call.state, saved, self._configured, report)
+            state.restore(self._call.state, saved, self._checkpoint.folder)
+        return saved
+
+
+def _finish_lightnings_epoch(call: Call, validation: Validation) -> None:
+    """Lightning writes an epoch's checkpoint before plateau schedulers step, and stores no metric to step them on."""
+    progress, epochs = call.progress, call.progress.epoch
+    if call.feeds.evaluation and epochs % (call.settings.check_val_every_n_epoch or 1) == 0:
+        progress.load_state_dict({"epoch": epochs - 1, "epoch_steps": 1, "validated_step": -1})
+        validation.validate(interruptible=False)
+        progress.complete_epoch()
+    for schedule in schedulers.due(call, "epoch", epochs, plateau=True):
+        if (value := call.metrics.synced.values.get(str(schedule.monitor))) is not None:
+            call.module.lr_scheduler_step(schedule.scheduler, value)
+        elif call.world.rank == 0:
+            kind = type(schedule.scheduler).__name__
+            warn(f"Lightning's checkpoint has no {schedule.monitor}, so {kind} misses that epoch's check.")

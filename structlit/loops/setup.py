@@ -1,0 +1,74 @@
+"""What every call does before and after its loop."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+
+from structlit.callbacks.hooks import Hook, run
+from structlit.devices import rng
+from structlit.devices.switches import deterministic_kernels
+from structlit.loops.call import Call
+from structlit.loops.failure import finishing
+from structlit.reporting.records import recording
+
+
+@contextmanager
+def set_up(call: Call) -> Iterator[None]:
+    """Run `prepare_data` and `setup`, and place the module. Undo it all whatever happens."""
+    settings, world, seed = call.settings, call.world, call.start.seed
+    with ExitStack() as stack:
+        _seed(call)
+        stack.enter_context(_linked(call))
+        stack.enter_context(recording(call.display, call.start.survey))
+        if settings.deterministic:
+            stack.enter_context(deterministic_kernels())
+        releases = call.strategy.teardown, call.checkpointer.release, call.feeds.close
+        stack.enter_context(finishing(call, lambda: releases))
+        _prepare_data(call)
+        stack.enter_context(finishing(call, lambda: _data_hooks(call, "teardown")))
+        with world.long_task():
+            # The same draws on every rank, after a resume and in a later test, so that a random split stays one split.
+            with rng.forked(world.device, seed=rng.derive(seed, "setup")):
+                run(_data_hooks(call, "setup"))
+            call.binding.configure_model(call.link)
+            call.precision.convert(call.module)
+            call.strategy.setup(call.module, world.device)
+        if world.data.rank > 0:
+            rng.seed_everything(rng.derive(seed, "rank", world.data.rank))
+        stack.enter_context(call.strategy.wrapping(call.module, settings.sync_batchnorm, settings.compile))
+        yield
+
+
+def _seed(call: Call) -> None:
+    """Give all ranks one state, for the layers that `configure_model` builds. One process keeps its own."""
+    if call.settings.seed is not None:
+        rng.seed_everything(call.start.seed)
+    elif call.world.size > 1:
+        state = call.world.broadcast(rng.get_state(), "random state")
+        torch.manual_seed(call.start.seed)
+        rng.set_state(state)
+
+
+def _prepare_data(call: Call) -> None:
+    if call.world.local_rank == 0:
+        with call.world.long_task(), rng.forked(call.world.device):
+            for owner in call.data_owners:
+                owner.prepare_data()
+    call.world.barrier("wait for prepare_data")
+
+
+def _data_hooks(call: Call, name: str) -> Hook:
+    first = () if call.datamodule is None else (getattr(call.datamodule, name),)
+    return tuple(partial(hook, call.phase.stage) for hook in first + getattr(call.hooks, name))
+
+
+@contextmanager
+def _linked(call: Call) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(call.binding.linked(call.link))
+        if call.datamodule is not None:
+            stack.callback(setattr, call.datamodule, "trainer", getattr(call.datamodule, "trainer", None))
+            call.datamodule.trainer = call.link.trainer
+        yield

@@ -1,0 +1,1 @@
+"""How a window of micro-batches becomes an update."""

@@ -1,0 +1,25 @@
+"""Building the optimizers, and choosing the StepRunner that fits the module."""
+
+import inspect
+
+from structlit.errors import ConfigurationError, warn
+from structlit.loops.call import Call
+from structlit.loops.steps.automatic import AutomaticStep
+from structlit.loops.steps.manual import ManualStep
+from structlit.loops.steps.runner import StepRunner
+from structlit.loops.steps.yielding import YieldingStep
+
+
+def configure_training(call: Call) -> StepRunner:
+    module = call.module
+    call.optimizers.configure(module.configure_optimizers())
+    yields, automatic = inspect.isgeneratorfunction(inspect.unwrap(module.training_step)), call.binding.automatic
+    if yields and not automatic:
+        raise ConfigurationError("training_step yields, but automatic_optimization is False. Use one or the other.")
+    runner = YieldingStep(call) if yields else AutomaticStep(call) if automatic else ManualStep(call)
+    # Under the name that format 1 has for it.
+    call.state.others["manual"] = runner
+    call.strategy.setup_training(call.optimizers.raw, may_leave_unused=not automatic or call.feeds.train.mixes)
+    if not module.training and call.world.rank == 0:
+        warn("The module is in eval mode, and fit keeps each submodule's mode. Call module.train() to train as usual.")
+    return runner

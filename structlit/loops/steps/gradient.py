@@ -1,0 +1,148 @@
+"""One optimizer's gradient over a window, and the update from it."""
+
+from collections.abc import Callable
+
+import torch
+
+from structlit.devices import device_for
+from structlit.errors import ConfigurationError
+from structlit.loops.call import Call
+from structlit.loops.steps.custom_update import CustomUpdate
+from structlit.metrics.meter import Weight
+from structlit.optim.configure import check_automatic, needs_closure
+from structlit.optim.managed import ManagedOptimizer
+from structlit.strategies.compiling import keep_gradients
+
+
+class Gradient:
+    """The mean over all items of all micro-batches on all ranks.
+
+    The total weight is known only afterwards. So each loss is scaled as if all weights were the expected one,
+    and the gradient is corrected if they were not. With equal weights, that is a plain loop's `loss / n`.
+    """
+
+    def __init__(self, call: Call, managed: ManagedOptimizer) -> None:
+        self._call, self.managed, self._ranks = call, managed, call.world.data
+        self._only = managed.optimizer if len(call.optimizers.managed) > 1 else None
+        self._update = CustomUpdate(call, managed) if call.binding.defines("optimizer_step") else managed.step
+        self._replays_graphs = device_for(call.world.device).replays_graphs(call.settings.compile)
+        self.start(1)
+
+    def start(self, rounds: int) -> None:
+        """Begin a window of so many micro-batches."""
+        self._rounds = rounds
+        self._weight: Weight = 0
+        self._expected: Weight | None = None
+        self._tally: Callable[[], list[float]] | None = None
+        self.non_finite = self._joined_in = self._cleared = False
+
+    def clear_once(self) -> None:
+        """Drop the last step's gradients. That waits for the first forward pass, which may still look at them."""
+        if not self._cleared:
+            self._cleared = True
+            for hook in self._call.hooks.on_before_zero_grad:
+                hook(self.managed.optimizer)
+            self.managed.zero_grad()
+
+    def add(self, loss: torch.Tensor | None, weight: Weight, last: bool) -> None:
+        """Every rank must call it for every round; one with nothing to add passes None and 0."""
+        call, world = self._call, self._ranks
+        self._weight = self._weight + weight
+        if loss is not None and call.settings.on_non_finite == "skip":
+            self.non_finite = self.non_finite or bool(weight > 0 and not loss.isfinite())
+        if world.size > 1:
+            self._expected = self.managed.item_weight or self._agree_on_expected(weight)
+            if last:
+                total = self._weight
+                tally = [0, True] if isinstance(total, torch.Tensor) else [total, False]
+                tally += [self.non_finite, *call.stop.ballot()]
+                self._tally = call.strategy.start_sum(tally, "loss weights and stop vote")
+        elif self._rounds > 1 and self._expected is None and loss is not None:
+            self._expected = weight.clamp(min=1) if isinstance(weight, torch.Tensor) else weight
+        if loss is None:
+            call.strategy.backward(None, self._only, last)
+            self._joined_in = last and world.size > 1
+            return
+        if self._expected is not None:
+            loss = _scaled(loss, weight, self._expected * self._rounds)
+        if call.precision.scaler is not None:
+            loss = call.precision.scaler.scale(loss)
+        for hook in call.hooks.on_before_backward:
+            hook(loss)
+        call.strategy.backward(loss, self._only, last)
+        if not last and self._replays_graphs:
+            keep_gradients(self.managed.parameters())
+        for hook in call.hooks.on_after_backward:
+            hook()
+
+    def _agree_on_expected(self, weight: Weight) -> float | None:
+        total, ranks = self._ranks.sum([float(weight), float(weight) > 0], "first loss weights")
+        self.managed.item_weight = total / ranks if ranks else None
+        return self.managed.item_weight
+
+    def apply(self) -> None:
+        """Update the weights, unless no rank had anything to add or the step is to be skipped."""
+        call, managed, settings = self._call, self.managed, self._call.settings
+        total = self._total_weight()
+        if type(total) is not torch.Tensor and total == 0:
+            managed.skip()
+            return
+        if self._joined_in:
+            # This rank has the others' gradient now, and a hook that edits it must do so everywhere.
+            for hook in call.hooks.on_after_backward:
+                hook()
+        if self._expected is not None:
+            factor = self._expected * self._rounds * self._ranks.size / total
+            if type(factor) is torch.Tensor:
+                managed.multiply_gradients(factor.nan_to_num(posinf=0.0))
+            elif factor != 1:
+                managed.multiply_gradients(factor)
+        if settings.on_non_finite == "skip" and self._is_spoilt():
+            managed.skip()
+            return
+        if call.precision.scaler is not None:
+            managed.unscale()
+        for hook in call.hooks.on_before_optimizer_step:
+            hook(managed.optimizer)
+        if settings.gradient_clip_val:
+            managed.clip(settings.gradient_clip_val, settings.gradient_clip_algorithm)
+        call.recovery.invalidate()
+        call.strategy.step(managed.optimizer, self._update)
+
+    def _total_weight(self) -> Weight:
+        if self._tally is None:
+            return self._weight
+        world = self._ranks
+        total, on_device, non_finite, *ballot = self._tally()
+        self._call.stop.count(ballot)
+        self.non_finite = bool(non_finite)
+        if not on_device:
+            return total
+        mine = self._weight if type(self._weight) is torch.Tensor else torch.zeros((), device=world.device)
+        return world.sum_tensor(mine, "loss weights") + total
+
+    def _is_spoilt(self) -> bool:
+        call = self._call
+        # Under fp16 an overflowing gradient is routine, and the scaler must see it to lower its scale.
+        if not self.non_finite and call.precision.scaler is None:
+            spoilt = not self.managed.gradients_finite()
+            self.non_finite = bool(self._ranks.max([spoilt], "finite check")[0]) if call.strategy.sharded else spoilt
+        return self.non_finite
+
+
+def _scaled(loss: torch.Tensor, weight: Weight, expected_total: Weight) -> torch.Tensor:
+    if isinstance(weight, torch.Tensor) or weight == 0:
+        return loss * (weight / expected_total)
+    divisor = expected_total / weight
+    return loss if type(divisor) is float and divisor == 1 else loss / divisor
+
+
+def check_automatic_optimizers(call: Call) -> None:
+    for optimizer in call.optimizers.raw:
+        if needs_closure(optimizer):
+            raise ConfigurationError(
+                f"{type(optimizer).__name__} needs a closure. Set self.automatic_optimization = False and call "
+                "self.optimizers().step(closure) in training_step."
+            )
+    planned = call.stop.planned_steps(call.feeds.steps_per_epoch)
+    check_automatic(call.optimizers.schedules, call.stop.max_epochs, planned)

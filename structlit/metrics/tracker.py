@@ -1,0 +1,112 @@
+"""The way of logged values: from the meters, through a sync over the ranks, to callbacks and loggers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from structlit.distributed import World
+from structlit.metrics.meters import Meters
+from structlit.metrics.sync import epoch_readings, step_readings
+from structlit.metrics.synced import SyncedMetrics
+from structlit.progress import Progress
+from structlit.utils.types import StateDict
+
+
+class MetricTracker:
+    """Every rank must call the methods that sync."""
+
+    def __init__(
+        self,
+        world: World,
+        progress: Progress,
+        check_step: Callable[[int], None],
+        log_row: Callable[[dict[str, float], int], None],
+    ) -> None:
+        """`check_step` runs at each sync of the training values, where reading from the device costs nothing more."""
+        self._world, self._progress, self._check_step, self._log_row = world, progress, check_step, log_row
+        self.train = self.current = Meters(training=True)
+        """`log` writes to the current meters, which are others during an evaluation."""
+        self.synced = SyncedMetrics()
+        self.before_read: Callable[[], None] | None = None
+        self.read_by_hooks = False
+        """Whether an `on_train_batch_end` has been seen to read the values, on any rank."""
+        self._row: dict[str, float] = {}
+        """Synced values that the loggers have not been given yet."""
+        self._logs_summaries = True
+
+    @property
+    def is_training(self) -> bool:
+        return self.current is self.train
+
+    def read(self) -> SyncedMetrics:
+        """The synced values, for user code."""
+        if self.before_read is not None:
+            self.before_read()
+        return self.synced
+
+    def sync_step(self, *, to_loggers: bool = False, commit: bool = True) -> None:
+        """Bring the per-step training values up to date, and raise if a loss since the last sync was not finite.
+
+        Without `commit`, what the running hooks have logged waits for its batch's weight.
+        """
+        step = self._progress.step
+        if commit:
+            self.train.commit_hooks(step)
+        readings = step_readings(self.train, self._world, step)
+        self._check_step(step)
+        self.synced.update(readings, summary=False)
+        if to_loggers:
+            self._row |= {each.name: each.value for each in readings if each.logger and each.step == step}
+
+    def sync_summary(self, prefix: str = "", *, to_loggers: bool = True) -> dict[str, float]:
+        """Publish the current epoch's or evaluation's values so far, and return them."""
+        step = self._progress.step
+        self.current.commit_hooks(step)
+        readings = epoch_readings(self.current, self._world, step)
+        readings = [replace(each, name=prefix + each.name, alias=prefix + each.alias) for each in readings]
+        self.synced.update(readings, summary=True)
+        if to_loggers and self._logs_summaries:
+            self._row |= {each.name: each.value for each in readings if each.logger}
+        return {each.name: each.value for each in readings}
+
+    def end_summary(self, prefix: str = "", run_hooks: Callable[[], None] | None = None) -> dict[str, float]:
+        """After `sync_summary`: publish and return what the closing hooks log, write the row, and start afresh."""
+        values = {}
+        logged = self.current.clear()
+        if run_hooks is not None:
+            run_hooks()
+            values = self.sync_summary(prefix)
+        for metric in logged + self.current.clear():
+            metric.reset()
+        self.write_row()
+        return values
+
+    def write_row(self) -> None:
+        row, self._row = self._row, {}
+        if row:
+            self._log_row({"epoch": self._progress.last_epoch, **row}, self._progress.step)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        outer, self.current = self.current, Meters(training=False)
+        try:
+            yield
+        finally:
+            self.current = outer
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """What is synced in the block is seen only there, and reaches no logger."""
+        kept, self.synced, self._logs_summaries = self.synced, SyncedMetrics(), False
+        try:
+            yield
+        finally:
+            self.synced, self._logs_summaries = kept, True
+
+    def state_dict(self) -> StateDict:
+        """What all ranks share. The meters are each rank's own."""
+        return self.synced.state_dict() | {"read_by_hooks": self.read_by_hooks}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.synced.load_state_dict(state)
+        self.read_by_hooks = state.get("read_by_hooks", False)

@@ -1,0 +1,254 @@
+"""When the ModelCheckpoints save and what they keep: one snapshot serves all of them."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from structlit.callbacks.checkpoint import Kept, Retention, retentions
+from structlit.checkpoint import folder as folders
+from structlit.checkpoint.encoding import encode
+from structlit.errors import never_logged, warn
+from structlit.launch.stop import StopConsensus
+from structlit.persistence import state
+from structlit.persistence.directories import CheckpointDirs, tidy
+from structlit.persistence.run_folder import RunFolder
+from structlit.persistence.saver import Saver
+from structlit.persistence.state import RunState
+from structlit.storage import Location
+from structlit.utils.types import StateDict
+from structlit.utils.weights import weights_of
+
+STEP, EPOCH, END, EMERGENCY = "step", "epoch", "end", "emergency"
+"""The moments at which saving is considered. An emergency is a signal or an exception."""
+
+
+class Checkpointer:
+    """All ranks hold the same lists and come to the same decisions, from synced values alone."""
+
+    def __init__(self, run: RunState, stop: StopConsensus, folder: RunFolder | None, dirpaths: list[Location]) -> None:
+        self._run, self._stop, self._folder = run, stop, folder
+        self.policies = retentions(run.hooks.callbacks)
+        self.saver = Saver(run, stop, folder, on_loss=self._forget)
+        self.failure: BaseException | None = None
+        """An exception after which saving would be in vain, because it came from there, or has been done."""
+        self._periods = [steps for policy in self.policies if (steps := policy.callback.every_n_train_steps)]
+        self._due_at: dict[Retention, float] = {}
+        self._dirs = CheckpointDirs(dirpaths)
+        self._retiring: list[Location] = []
+
+    def begin(self, listing: folders.Listing, resumed: StateDict | None) -> None:
+        """Take up what the resumed checkpoint kept, and finish any deletion that a kill cut short."""
+        run = self._run
+        assert self._folder is not None
+        run_id = self._folder.run_id
+        there = {(folder, manifest.sequence) for folder, manifest in listing.committed if manifest.run_id == run_id}
+        unclaimed = self._take_up((resumed or {}).get("callbacks", {}))
+        for policy in self.policies:
+            policy.reconcile(lambda kept: (policy.location(kept), kept.sequence) in there)  # noqa: B023
+            self._due_at[policy] = time.perf_counter() + policy.seconds
+        for stored in unclaimed if self.policies else ():
+            self._pin(stored, there)
+        self._stop.ask_for_checkpoint_at(min(self._due_at.values(), default=math.inf))
+        # A damaged manifest hides its number, and the next checkpoint must not be taken for that one.
+        self.saver.sequence = max((m.sequence for _, m in listing.committed), default=0) + len(listing.damaged)
+        retired = {policy.location(kept) for policy in self.policies for kept in policy.retired}
+        retired -= self._held() | self._pinned()
+        stale = [*listing.unfinished, *listing.empty, *retired]
+        if run.world.rank == 0:
+            newest = {policy.location(policy.kept[-1]) for policy in self.policies if policy.kept}
+            with run.world.long_task():
+                tidy(run_id, stale, newest, run.settings.timeout)
+        parents = {policy.folder for policy in self.policies if policy.folder}
+        self._dirs.open(run.world, run_id, parents, stale, run.settings.timeout)
+
+    def _take_up(self, callbacks: StateDict) -> list[StateDict]:
+        """Give each policy the stored state with its monitor and mode, under whatever key. Returns the others."""
+        keys = {id(callback): key for key, callback in state.keyed(self._run.hooks.callbacks).items()}
+        mine = {keys[id(policy.callback)]: policy for policy in self.policies}
+        left = {key: s for key, s in callbacks.items() if key in mine or key.startswith("ModelCheckpoint")}
+        unmatched = {}
+        for key, policy in mine.items():
+            fits = [(s.get("monitor") is None, k != key, k) for k, s in left.items() if policy.ranks_like(s)]
+            if fits:
+                policy.callback.load_state_dict(left.pop(min(fits)[2]))
+            else:
+                unmatched[key] = policy
+        for key, policy in unmatched.items():
+            policy.callback.load_state_dict(left.get(key, {}))
+        return list(left.values())
+
+    def _pin(self, stored: StateDict, there: set[tuple[Location, int]]) -> None:
+        """Keep for good what a monitor that is gone has scored, also where a present policy shares the folder."""
+        scored = {(each["name"], each["sequence"]) for each in stored.get("kept", ()) if each["score"] is not None}
+        for policy in self.policies:
+            for kept in policy.kept + policy.retired:
+                kept.pinned |= (kept.name, kept.sequence) in scored
+        paths = sorted(str(folder) for folder, sequence in there if (folder.name, sequence) in scored)
+        if paths and self._run.world.rank == 0:
+            monitor, mode = stored["monitor"], stored["mode"]
+            warn(
+                f"The run ranked its checkpoints by {monitor}, but no ModelCheckpoint now has monitor={monitor!r} "
+                f"and mode={mode!r}. Those with a score no longer count as the best, and will never be pruned: "
+                f"{', '.join(paths)}."
+            )
+
+    def _pinned(self) -> set[Location]:
+        return {p.location(kept) for p in self.policies for kept in p.kept + p.retired if kept.pinned}
+
+    def rehearse(self) -> None:
+        """Find state that cannot be stored now, and not at the end of the first epoch."""
+        run = self._run
+        if self.policies:
+            pieces = {key: callback.state_dict() for key, callback in state.keyed(run.hooks.callbacks).items()}
+            data = None if run.datamodule is None else run.datamodule.state_dict()
+            encode({"callbacks": pieces, "datamodule": data, "state_dict": weights_of(run.module)})
+            if (unsaved := state.storable(run.module.hparams)[1]) and run.world.rank == 0:
+                warn(
+                    f"Checkpoints will not hold the hyperparameters {unsaved}, which only running code could load. "
+                    f"Pass them to load_from_checkpoint, and silence this with save_hyperparameters(ignore={unsaved})."
+                )
+
+    def save_if_due(self, moment: str) -> None:
+        """Every rank must call it at the same points."""
+        run, step = self._run, self._run.progress.step
+        timed = self._stop.checkpoint_wanted
+        if self.saver.failed:
+            # Through the next vote, so that all ranks stop at one step, and that step's state can be rescued.
+            self._stop.ask_for_checkpoint_at(-math.inf)
+            timed = timed or run.world.size == 1
+        if moment == STEP and not timed and run.progress.validated_step != step:
+            for period in self._periods:
+                if step % period == 0:
+                    break
+            else:
+                return
+        if self.policies and step > 0:
+            with self._saving():
+                self._save(moment, timed)
+            # After saving, so that a typo costs no training.
+            if moment != EMERGENCY and run.all_metrics_seen(at_end=moment == END):
+                with self._saving() if self._is_saved() else nullcontext():
+                    self._check_names()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        except BaseException as error:
+            self.failure = error
+            raise
+        self._run.timings.checkpoints += time.perf_counter() - began
+
+    def _check_names(self) -> None:
+        logged = self._run.metrics.synced.values
+        for policy in self.policies:
+            if policy.callback.monitor not in (None, "epoch", "step", *logged) and not policy.guesses:
+                raise never_logged("ModelCheckpoint", str(policy.callback.monitor), logged)
+            for _, key, _, _ in policy.fields:
+                if key not in (None, "epoch", "step", *logged):
+                    raise never_logged("ModelCheckpoint's filename", str(key), logged)
+
+    def _save(self, moment: str, timed: bool) -> None:
+        run = self._run
+        self._stop.checkpoint_wanted = False
+        # Also the finite check, which no checkpoint may come before.
+        run.metrics.sync_step()
+        failed, overdue = False, [False] * len(self.policies)
+        if timed:
+            overdue = [time.perf_counter() >= self._due_at[policy] for policy in self.policies]
+            failed, overdue = run.world.broadcast((self.saver.failed, overdue), "checkpoint timer")
+        wishes = {}
+        for policy, is_overdue in zip(self.policies, overdue, strict=True):
+            if is_overdue:
+                self._due_at[policy] = time.perf_counter() + policy.seconds
+            if wish := self._wish(policy, moment, is_overdue):
+                wishes[policy] = wish
+        if moment == EMERGENCY and not wishes and not self._is_saved():
+            # Even with save_last=False, or the stop would lose all since the best one.
+            wishes[self.policies[0]] = self._entry(self.policies[0], None)
+        self._stop.ask_for_checkpoint_at(min(self._due_at.values()))
+        if not wishes and not failed:
+            return
+        lasting = any(kept in policy.select([*policy.kept, kept])[1] for policy, kept in wishes.items())
+        ready = self.saver.finish(through_outage=lasting or failed or moment in (END, EMERGENCY))
+        # If storage is in trouble, this one would only have been the newest for a while. Ask again soon.
+        self._due_at |= {policy: time.perf_counter() + (policy.seconds if ready else 5) for policy in wishes}
+        self._stop.ask_for_checkpoint_at(min(self._due_at.values()))
+        if ready:
+            self._keep(wishes, whole=moment == EMERGENCY)
+
+    def _keep(self, wishes: dict[Retention, Kept], whole: bool) -> None:
+        self._dirs.give_back(self._retiring)
+        sequence = self.saver.next_sequence()
+        before = self._held() - self._pinned()
+        targets: dict[Location, bool] = {}
+        for policy in self.policies:
+            policy.retired = []
+        # Whole checkpoints first, so that one that wants only the weights can share a whole one's folder.
+        for policy in sorted(
+            wishes, key=lambda policy: (policy.callback.save_weights_only, policy.callback.filename is None)
+        ):
+            kept = wishes[policy]
+            target = next((folder for folder in targets if folder.parent == policy.folder), None)
+            if target is None:
+                target = self._dirs.take(policy.location(kept))
+                targets[target] = policy.callback.save_weights_only and not whole
+            kept.name, kept.sequence, kept.weights_only = target.name, sequence, targets[target]
+            policy.add(kept)
+        self._retiring = sorted(before - self._held(), key=str)
+        self.saver.submit(list(targets.items()), self._retiring, resumable=True)
+
+    def _forget(self, lost: list[Location]) -> None:
+        """These were never committed, so no path may name them."""
+        for policy in self.policies:
+            policy.reconcile(lambda kept: policy.location(kept) not in lost)  # noqa: B023
+
+    def _now(self) -> list[int]:
+        progress = self._run.progress
+        return [progress.step, progress.epoch, progress.validated_step, progress.scheduled_epoch]
+
+    def _is_saved(self) -> bool:
+        return any(k.moment == self._now() and not k.weights_only for p in self.policies for k in p.kept[-1:])
+
+    def _entry(self, policy: Retention, score: float | None) -> Kept:
+        values, step, epoch = self._run.metrics.synced.values, self._run.progress.step, self._run.progress.last_epoch
+        name = policy.name(values | {"epoch": epoch, "step": step})
+        return Kept(name, 0, step, epoch, self._now(), score, {} if score is None else dict(values))
+
+    def _wish(self, policy: Retention, moment: str, overdue: bool) -> Kept | None:
+        """The entry that the policy would keep for the present state, if it wants one."""
+        run, progress, synced = self._run, self._run.progress, self._run.metrics.synced
+        if policy.callback.monitor is None:
+            policy.callback.monitor = next((name for name in policy.guesses if name in synced.summaries), None)
+        monitor = policy.callback.monitor or ""
+        score = synced.values[monitor] if synced.steps.get(monitor) == progress.step else None
+        score = {"step": float(progress.step), "epoch": float(run.progress.last_epoch)}.get(monitor, score)
+        # By repr, which is equal for two NaNs.
+        if any(kept.step == progress.step and repr(kept.score) == repr(score) for kept in policy.kept):
+            score = None  # It has been ranked already, with the same weights.
+        if score is None and policy.kept and policy.kept[-1].moment == self._now():
+            return None
+
+        epochs, steps = policy.epochs, policy.callback.every_n_train_steps
+        epoch_is_due = not epochs or (run.progress.last_epoch + 1) % epochs == 0
+        periodic = bool(steps and progress.step % steps == 0) or (moment == EPOCH and bool(epochs) and epoch_is_due)
+        kept = self._entry(policy, score)
+        keep, lasting = policy.select([*policy.kept, kept])
+        improved = (
+            score is not None and policy.callback.monitor in synced.summaries and epoch_is_due and kept in lasting
+        )
+        return kept if kept in keep and (periodic or overdue or improved or moment in (END, EMERGENCY)) else None
+
+    def _held(self) -> set[Location]:
+        return {policy.location(kept) for policy in self.policies for kept in policy.kept}
+
+    def finish(self, weights_only: bool = False) -> None:
+        """Wait until the last checkpoint is committed. Every rank must call it."""
+        with self._saving():
+            self.saver.finish(weights_only=weights_only)
+
+    def release(self) -> None:
+        self.saver.release()
+        self._dirs.close()

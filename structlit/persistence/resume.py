@@ -1,0 +1,59 @@
+"""Loading a checkpoint that is whole for every rank."""
+
+from typing import TYPE_CHECKING
+
+from structlit.checkpoint.encoding import Path
+from structlit.checkpoint.lightning import LIGHTNING
+from structlit.checkpoint.read import Checkpoint, read_checkpoint
+from structlit.checkpoint.shards import Template
+from structlit.distributed.dtensor import is_distributed
+from structlit.errors import DamagedCheckpointError, warn
+from structlit.persistence.lightning import convert
+from structlit.persistence.start import Candidates, all_damaged
+from structlit.persistence.state import RunState
+from structlit.utils.weights import clean_name
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def load(run: RunState, candidates: Candidates) -> Checkpoint | None:
+    """The first candidate that is whole for every rank. Every rank must call it."""
+    world, reasons = run.world, []
+    for folder, manifest in candidates.options:
+        same_layout = (manifest.world_size, manifest.strategy) == (world.size, run.strategy.layout())
+        checkpoint, damage = None, None
+        try:
+            with world.long_task():
+                checkpoint = read_checkpoint(
+                    folder,
+                    weights_only=run.phase.stage != "fit",
+                    patience=run.settings.timeout,
+                    template=_template(run),
+                    only_rank=run.strategy.own_shard() if same_layout else None,
+                )
+        except DamagedCheckpointError as error:
+            damage = str(error)
+        damage = next(filter(None, world.all_gather(damage, "checkpoint check")), None)
+        if damage is None:
+            assert checkpoint is not None
+            return convert(run, checkpoint, _template(run)) if manifest.strategy == LIGHTNING else checkpoint
+        if not candidates.may_fall_back:
+            raise DamagedCheckpointError(f'{damage} Use another checkpoint, or "auto" for the newest good one.')
+        reasons.append(damage)
+        if world.rank == 0 and len(reasons) < len(candidates.options):
+            warn(f"{damage} Going on from the checkpoint before it.")
+    if reasons:
+        raise all_damaged(candidates.options[0][0].parent, reasons)
+    return None
+
+
+def _template(run: RunState) -> Template | None:
+    """Anything stored under a sharded parameter's name, in its shape, is split as that parameter is."""
+    named = run.module.named_parameters(remove_duplicate=False)
+    sharded = {clean_name(name): parameter for name, parameter in named if is_distributed(parameter)}
+
+    def template(path: Path, shape: tuple[int, ...]) -> "DTensor | None":
+        return next((sharded[key] for key in path if key in sharded and sharded[key].shape == shape), None)
+
+    return template if sharded else None

@@ -1,0 +1,256 @@
+"""Getting the run's state into storage: one snapshot at a time, and to local disk when storage fails."""
+
+import os
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from structlit._version import __version__
+from structlit.callbacks.resolve import best_checkpoint
+from structlit.checkpoint import folder as folders
+from structlit.checkpoint.encoding import Path
+from structlit.checkpoint.manifest import Manifest
+from structlit.checkpoint.snapshot import Snapshots
+from structlit.checkpoint.writer import BackgroundWrite, WriteJob
+from structlit.errors import CheckpointError, NonFiniteError, StorageError, StructlitError, warn
+from structlit.launch.stop import StopConsensus
+from structlit.persistence import state
+from structlit.persistence.run_folder import RunFolder, note_commit, now
+from structlit.persistence.state import RunState
+from structlit.storage import Location
+from structlit.utils.weights import clean_name
+
+Targets = list[tuple[Location, bool]]
+_TROUBLE = 10.0
+"""Seconds of silence from storage that count as an outage."""
+_AFTER_SIGNAL = 15.0
+"""Seconds of outage after which a stop goes to local disk. SLURM and Kubernetes kill 30 s after their signal."""
+
+
+class Saver:
+    def __init__(
+        self, run: RunState, stop: StopConsensus, folder: RunFolder | None, on_loss: Callable[[list[Location]], None]
+    ) -> None:
+        self._run, self._stop, self._folder, self._on_loss = run, stop, folder, on_loss
+        self._run_id = folder.run_id if folder else ""
+        self.sequence = 0
+        """The number of the newest checkpoint."""
+        self._snapshots = Snapshots()
+        self._write: BackgroundWrite | None = None
+        self._noted = False
+        self._targets: Targets = []
+        """Those of the job in hand. All ranks know them, whether or not they write."""
+
+    @property
+    def failed(self) -> bool:
+        return self._write is not None and self._write.failed
+
+    def next_sequence(self) -> int:
+        self.sequence += 1
+        return self.sequence
+
+    def submit(self, targets: Targets, retire: list[Location], resumable: bool = False) -> None:
+        """Take a snapshot and begin to write it. Every rank must call it, after `finish`.
+
+        It is `resumable` if its folders are among those in which "auto" looks.
+        """
+        self._run.metrics.write_row()
+        job = self._job(all(weights_only for _, weights_only in targets))
+        if job is not None and resumable and not self._noted:
+            job.after_commit = partial(self._note, targets[0][0].parent)
+        self._start(job and replace(job, retire=retire, before_commit=self._run.loggers.flush), targets)
+
+    def _note(self, place: Location) -> None:
+        if self._folder is not None:
+            note_commit(self._folder.location, place)
+        self._noted = True
+
+    def _job(self, weights_only: bool) -> WriteJob | None:
+        run, world, strategy = self._run, self._run.world, self._run.strategy
+        checkpoint = state.collect(run, weights_only)
+        if world.rank > 0 and not strategy.sharded:
+            return None
+
+        def is_own(path: Path) -> bool:
+            return strategy.owns_optimizer_state and path[:1] + path[2:3] == ("optimizer_states", "state")
+
+        return WriteJob(
+            files=self._snapshots.take(checkpoint, world.rank, is_own),
+            manifest=self._manifest(),
+            targets=[],
+            trained={clean_name(name) for name, p in run.module.named_parameters() if p.requires_grad},
+            writers=world.size if strategy.sharded else 1,
+        )
+
+    def _manifest(self) -> Manifest:
+        run, best = self._run, None
+        if found := best_checkpoint(run.hooks.callbacks):
+            best = {"monitor": found[0].monitor, "score": found[1].score, "sequence": found[1].sequence}
+        return Manifest(
+            run_id=self._run_id,
+            sequence=self.sequence,
+            step=run.progress.step,
+            epoch=run.progress.last_epoch,
+            seed=run.seed,
+            created=now(),
+            structlit_version=__version__,
+            world_size=run.world.size,
+            strategy=run.strategy.layout(),
+            metrics=dict(run.metrics.synced.values),
+            best=best,
+        )
+
+    def _start(self, job: WriteJob | None, targets: Targets) -> None:
+        run, self._targets = self._run, targets
+        if job is not None:
+            # The store may hold the keys of an earlier call.
+            key = run.world.broadcast(f"checkpoint/{uuid.uuid4().hex}", "checkpoint key") if job.writers > 1 else ""
+            self._write = BackgroundWrite(replace(job, targets=targets, key=key), run.world, run.settings.timeout)
+
+    def finish(self, *, through_outage: bool = True, weights_only: bool = False) -> bool:
+        """Wait for the job in hand. Every rank must call it, and all get the same answer or error.
+
+        Returns False, unless `through_outage`, if storage is in trouble. If the job has failed, the present state
+        is rescued, or only its weights.
+        """
+        if not self._targets:
+            return True
+        if not self._await(through_outage):
+            return False
+        error = self._close(self._run.world.all_gather(self._outcome(), "checkpoint outcome"))
+        if isinstance(error, StorageError):
+            error = self._rescued(error, self._rescue(weights_only))
+        if error is not None:
+            raise error
+        return True
+
+    def _await(self, through_outage: bool) -> bool:
+        """The ranks keep asking each other, so that the death of one ends the wait."""
+        run, write, pause = self._run, self._write, 0.0
+        with run.world.long_task():
+            while True:
+                busy = write is not None and not write.join(pause)
+                if write is not None and busy:
+                    write.fail_if_stuck()
+                stalled = write.stalled if write and busy else 0.0
+                failing, signal = (
+                    bool(write and busy and write.failing),
+                    self._stop.signals.received or self._stop.signal,
+                )
+                mine = [busy, self.failed, stalled, failing, bool(signal)]
+                anyone, failed, stalled, trouble, stop = run.world.max(list(map(float, mine)), "checkpoint turn")
+                if not anyone or failed or (stop and stalled > _AFTER_SIGNAL):
+                    return True
+                if not through_outage and (trouble or stalled > _TROUBLE):
+                    return False
+                pause = 0.05
+
+    def _outcome(self) -> tuple[list[Location], BaseException | None]:
+        """The targets that this rank has not finished, and its error. A write that still runs is given up."""
+        write, self._write = self._write, None
+        if write is None:
+            return [], None
+        write.give_up()
+        error = write.error
+        if error is not None and not isinstance(error, StructlitError) and self._run.world.size > 1:
+            error = CheckpointError(f"Rank {self._run.world.rank} could not write its checkpoint: {error!r}")
+        return [folder for folder, _ in write.job.targets if folder not in write.committed], error
+
+    def _close(self, outcomes: list[tuple[list[Location], BaseException | None]]) -> BaseException | None:
+        """Forget what the job did not commit, and return why."""
+        self._targets, lost = [], outcomes[0][0]
+        if not lost:
+            return None
+        self._on_loss(lost)
+        if self._run.world.rank == 0:
+            # On a thread, because the filesystem may be one that hangs.
+            clearing = threading.Thread(target=_clear, args=(lost, self._run_id), name="structlit-clear", daemon=True)
+            clearing.start()
+            clearing.join(_TROUBLE / 2)
+        errors = sorted((e for _, e in outcomes if e is not None), key=lambda e: not isinstance(e, NonFiniteError))
+        return errors[0] if errors else StorageError(f"Could not write {lost[0]} before the run had to stop")
+
+    def _rescue(self, weights_only: bool) -> str:
+        world = self._run.world
+        if self._run.strategy.sharded and world.local_size < world.size:
+            return "The unsaved state is spread over several machines, so it was not written to local disk."
+        self.next_sequence()
+        job = self._job(weights_only)
+
+        def write(targets: Targets) -> BaseException | None:
+            self._start(job, targets)
+            self._await(through_outage=True)
+            return self._close(world.all_gather(self._outcome(), "checkpoint outcome"))
+
+        places = world.broadcast(self._places(self._run.progress.step), "rescue folders")
+        return _write_somewhere(write, places, weights_only)
+
+    def _places(self, step: int) -> list[Location]:
+        name = f"structlit-rescue-{self._run_id[:8] or 'run'}-step={step}"
+        return [Location.of(parent) / name for parent in dict.fromkeys([os.getcwd(), tempfile.gettempdir()])]
+
+    def _rescued(self, error: StorageError, how: str) -> StorageError:
+        rescued = StorageError(f"{error}. Earlier checkpoints are intact. {how}")
+        if self._stop.signal and self._run.world.rank == 0:
+            # Now, because the kill that follows a signal may come before the error is shown.
+            warn(str(rescued))
+        return rescued
+
+    def finish_alone(self) -> None:
+        """`finish` after an exception, when no collective may be issued and the present state may not be whole."""
+        if self._write is None:
+            return
+        job = self._write.job
+        error = self._wait_alone()
+        if isinstance(error, StorageError) and job.writers == 1:
+
+            def write(targets: Targets) -> BaseException | None:
+                self._start(replace(job, retire=[], before_commit=lambda: None, after_commit=lambda: None), targets)
+                return self._wait_alone()
+
+            weights_only = all(weights_only for _, weights_only in job.targets)
+            error = self._rescued(error, _write_somewhere(write, self._places(job.manifest.step), weights_only))
+        if error is not None:
+            raise error
+
+    def _wait_alone(self) -> BaseException | None:
+        write = self._write
+        assert write is not None
+        with self._run.world.long_task():
+            while not write.join(0.05) and not write.failed:
+                write.fail_if_stuck()
+                # The others have as much to write as this rank, so one that takes far longer is dead.
+                since = write.waiting_since
+                if since is not None and time.monotonic() - since > max(5.0, since - write.started):
+                    break
+                if self._stop.signals.received and write.stalled > _AFTER_SIGNAL:
+                    break
+        return self._close([self._outcome()])
+
+    def release(self) -> None:
+        if self._write is not None:
+            self._write.give_up()
+        self._write, self._targets = None, []
+        self._snapshots.release()
+
+
+def _clear(lost: list[Location], run_id: str) -> None:
+    """On a full disk, the part that was written holds the very space that is lacking."""
+    for folder in lost:
+        with suppress(OSError):
+            if folder.is_local and folders.UNFINISHED in folder.names():
+                folders.delete(folder, run_id)
+
+
+def _write_somewhere(write: Callable[[Targets], BaseException | None], places: list[Location], weights: bool) -> str:
+    problems = []
+    for folder in places:
+        if (error := write([(folder, weights)])) is None:
+            return f"The unsaved state is in {folder}: pass that as ckpt_path."
+        problems.append(str(error))
+    return f"The unsaved state could not be written to local disk either. {'. '.join(problems)}."

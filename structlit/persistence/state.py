@@ -1,0 +1,225 @@
+"""A run's whole state as a checkpoint, and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from structlit.callbacks import Callback, ModelCheckpoint, hooks
+from structlit.callbacks.hooks import Hooks
+from structlit.checkpoint.encoding import OF_RANKS, OWN, NotPlain, copy_to_host, encode
+from structlit.data import DataModule
+from structlit.data.opened import Feeds
+from structlit.devices import rng
+from structlit.distributed import World
+from structlit.errors import CheckpointError, warn
+from structlit.hparams import hparams_argument
+from structlit.loggers.group import LoggerGroup
+from structlit.metrics import objects
+from structlit.metrics.tracker import MetricTracker
+from structlit.optim.optimizers import Optimizers
+from structlit.optim.precision import Precision
+from structlit.optim.state import load_optimizer_state, load_scheduler_state, optimizer_state, scheduler_state
+from structlit.progress import Progress, Timings
+from structlit.settings import Settings
+from structlit.strategies.driver import StrategyDriver
+from structlit.task import TaskModule
+from structlit.task.loading import set_weights
+from structlit.task.modes import Modes
+from structlit.task.phase import Phase
+from structlit.utils.types import StateDict
+from structlit.utils.weights import weights_of
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> StateDict: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class RunState:
+    """The owners of all that a checkpoint holds."""
+
+    settings: Settings
+    world: World
+    seed: int
+    module: TaskModule
+    datamodule: DataModule | None
+    hooks: Hooks
+    phase: Phase
+    progress: Progress
+    timings: Timings
+    modes: Modes
+    precision: Precision
+    strategy: StrategyDriver
+    feeds: Feeds
+    optimizers: Optimizers
+    metrics: MetricTracker
+    loggers: LoggerGroup
+    as_configured: StateDict = field(default_factory=dict)
+    """What the user's code set up before training changed it, to tell edits from progress on a resume."""
+    others: dict[str, Stateful] = field(default_factory=dict)
+    """Those of the layers above, by their keys among the checkpoint's private entries."""
+
+    def all_metrics_seen(self, at_end: bool = False) -> bool:
+        """Whether everything that logs has had its turn, so that a name not seen by now is a mistake."""
+        progress = self.progress
+        validated = progress.validated_step >= 0 or not self.feeds.evaluation
+        settled = progress.epoch > 0 and validated and not self.hooks.more_to_log()
+        return settled or (at_end and progress.epoch_steps == 0)
+
+
+def collect(run: RunState, weights_only: bool) -> StateDict:
+    """The checkpoint, sharing its tensors with the live run. Every rank must call it."""
+    module = run.module
+    hparams, unsaved = storable(module.hparams)
+    own: StateDict = {"unsaved_hyper_parameters": unsaved}
+    checkpoint: StateDict = {
+        "epoch": run.progress.last_epoch,
+        "global_step": run.progress.step,
+        "state_dict": weights_of(module),
+        "hyper_parameters": hparams,
+        "hparams_name": hparams_argument(module),
+        "callbacks": {key: state for key, c in keyed(run.hooks.callbacks).items() if (state := c.state_dict())},
+    }
+    reserved: dict[str, Any] = {OWN: own}
+    if not weights_only:
+        checkpoint |= {
+            "optimizer_states": {
+                name: optimizer_state(module, unit.optimizer) for name, unit in run.optimizers.managed.items()
+            },
+            "lr_schedulers": [scheduler_state(schedule.scheduler) for schedule in run.optimizers.schedules],
+        }
+        own |= {
+            "item_weights": {name: unit.item_weight for name, unit in run.optimizers.managed.items()},
+            "scaler": run.precision.state_dict(),
+            "strategy": run.strategy.state_dict(),
+            "progress": run.progress.state_dict() | {"seconds": run.progress.seconds + run.timings.loop},
+            "metrics": run.metrics.state_dict(),
+            "loggers": run.loggers.state_dict(),
+            "as_configured": run.as_configured,
+            "switched": run.modes.state_dict(),
+            **{key: part.state_dict() for key, part in run.others.items()},
+            "datamodule": {} if run.datamodule is None else run.datamodule.state_dict(),
+            "datamodule_class": type(run.datamodule).__qualname__,
+        }
+        reserved[OF_RANKS] = run.world.gather(rank_state(run, own["datamodule"]), "rank states")
+    hooks.run(run.hooks.on_save_checkpoint, checkpoint)
+    if taken := checkpoint.keys() & {OWN, OF_RANKS}:
+        raise CheckpointError(f"on_save_checkpoint added the key {taken.pop()!r}, which the Engine needs. Use another.")
+    return checkpoint | reserved
+
+
+def storable(hparams: StateDict) -> tuple[StateDict, list[str]]:
+    """The hyperparameters that a checkpoint can hold, and the names of the others."""
+    kept, left = {}, []
+    for name, value in hparams.items():
+        try:
+            encode(value)
+        except NotPlain:
+            left.append(name)
+        else:
+            kept[name] = value
+    return kept, left
+
+
+def keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    keys = [callback.state_key for callback in callbacks]
+    return {
+        key + (f"#{count}" if (count := keys[:index].count(key)) else ""): callbacks[index]
+        for index, key in enumerate(keys)
+    }
+
+
+def rank_state(run: RunState, datamodule: StateDict) -> StateDict:
+    """A copy, on the host, of what differs between ranks."""
+    metrics = objects.find_metrics(run.module)
+    state = {
+        "rng": run.modes.training_generators(),
+        "data": run.feeds.train.state_dict(),
+        "meters": run.metrics.train.state_dict(metrics),
+        "metric_objects": objects.copy_state(metrics),
+    }
+    if run.world.rank > 0:
+        state["datamodule"] = datamodule
+    copied: StateDict = copy_to_host(state, (OF_RANKS,))
+    return copied
+
+
+def restore_datamodule(run: RunState, checkpoint: StateDict) -> None:
+    """Before its loaders are asked for, since its state may hold the split or the shards that they read.
+
+    On the same number of ranks, each gets its own state back. Otherwise all get rank 0's.
+    """
+    ranks = checkpoint.get(OF_RANKS, ())
+    source = ranks[run.world.rank] if run.world.rank > 0 and len(ranks) == run.world.size else checkpoint[OWN]
+    if run.datamodule is not None and source.get("datamodule"):
+        run.datamodule.load_state_dict(source["datamodule"])
+
+
+def restore_weights(run: RunState, checkpoint: StateDict, source: object) -> None:
+    """What evaluation needs: the weights, the callbacks' states and the counters."""
+    run.module.on_load_checkpoint(checkpoint)
+    hooks.run(run.hooks.of_callbacks("on_load_checkpoint"), checkpoint)
+    set_weights(run.module, checkpoint["state_dict"], source)
+    run.progress.load_state_dict({"step": checkpoint["global_step"], "epoch": checkpoint["epoch"], "epoch_steps": 1})
+    for key, callback in keyed(run.hooks.callbacks).items():
+        # What ModelCheckpoint keeps is settled against the folder, and must survive the loading of an older one.
+        if key in checkpoint["callbacks"] and not isinstance(callback, ModelCheckpoint):
+            callback.load_state_dict(checkpoint["callbacks"][key])
+
+
+def restore(run: RunState, checkpoint: StateDict, source: object) -> None:
+    """All that training needs, but for the data position, which is loaded once and by itself."""
+    without_moments = {name: state | {"state": {}} for name, state in checkpoint["optimizer_states"].items()}
+    restore_weights(run, checkpoint, source)
+    if checkpoint.get("lr_schedulers") and not checkpoint.get("optimizer_states"):
+        # Most schedulers work from the rate that they last set, so that must stay with them.
+        checkpoint["optimizer_states"] = without_moments
+    _restore_optimizers(run, checkpoint)
+    own = checkpoint[OWN]
+    run.precision.load_state_dict(own["scaler"])
+    run.strategy.load_state_dict(own.get("strategy", {}))
+    run.progress.load_state_dict(own["progress"])
+    run.metrics.load_state_dict(own["metrics"])
+    restore_datamodule(run, checkpoint)
+    run.modes.load_state_dict(own["switched"])
+    for key, part in run.others.items():
+        part.load_state_dict(own[key])
+    world, ranks = run.world, checkpoint[OF_RANKS]
+    # On another number of ranks, each old rank's sums go to exactly one new rank.
+    mine, metrics = ranks[world.rank :: world.size], objects.find_metrics(run.module)
+    run.metrics.train.load_state_dict([state["meters"] for state in mine], metrics)
+    objects.set_merged(metrics, [state["metric_objects"] for state in mine])
+    if mine:
+        rng.set_state(mine[0]["rng"], world.device)
+    else:
+        rng.seed_everything(rng.derive(run.seed, "rank", world.rank, run.progress.step))
+
+
+def _restore_optimizers(run: RunState, checkpoint: StateDict) -> None:
+    """An `on_load_checkpoint` that empties the optimizers' or the schedulers' entry asks for fresh ones."""
+    optimizers, schedulers = checkpoint.get("optimizer_states"), checkpoint.get("lr_schedulers")
+    saved = checkpoint[OWN]["as_configured"]["kinds"]
+    if saved != run.as_configured["kinds"]:
+        raise CheckpointError(
+            f"The checkpoint has {saved}, but configure_optimizers now returns {run.as_configured['kinds']}. "
+            "Restore the set-up, or start from the weights alone with module.load_weights(url)."
+        )
+    for name, unit in run.optimizers.managed.items():
+        if optimizers:
+            keeps = run.strategy.keeps_state_of
+            load_optimizer_state(run.module, unit.optimizer, optimizers[name], keeps, checkpoint["state_dict"])
+        unit.item_weight = checkpoint[OWN]["item_weights"][name]
+        unit.skip()
+    for schedule, state in zip(run.optimizers.schedules, schedulers, strict=True) if schedulers else ():
+        load_scheduler_state(schedule.scheduler, state)
+
+
+def warn_of_lost_callbacks(run: RunState, checkpoint: StateDict) -> None:
+    lost = [
+        key
+        for key in checkpoint["callbacks"].keys() - keyed(run.hooks.callbacks)
+        if not key.startswith("ModelCheckpoint")
+    ]
+    if lost and run.world.rank == 0:
+        warn(f"The checkpoint has state for {', '.join(sorted(lost))}, but this Engine has no such callback.")

@@ -1,0 +1,121 @@
+"""What a call leaves on record: each rank's log, the loggers' files and the report."""
+
+import os
+import platform
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from structlit._version import __version__
+from structlit.errors import StorageError, warn, warn_of_later_error
+from structlit.loggers.builtin import LoggerContext
+from structlit.persistence.run_folder import RunFolder, Survey
+from structlit.reporting import report
+from structlit.reporting.display import Display
+from structlit.reporting.reporter import Reporter, add_evaluation, earlier_report, scrubber
+from structlit.reporting.status import RunStatus
+from structlit.reporting.usage import job_usage, own_usage
+from structlit.settings import locate
+from structlit.storage import Appender, Location, retrying
+
+_FIRST_TRY = 5.0
+"""Seconds for which an evaluation tries to write to the run folder, before it takes that to be read-only."""
+
+
+@contextmanager
+def recording(display: Display, survey: Survey | None) -> Iterator[None]:
+    """Every rank must enter it. The loggers open later, once the checkpoint has been read."""
+    run = display.status
+    world, log, settings = run.world, display.log, run.settings
+    folder, run_id = run.folder, run.folder.run_id if run.folder else ""
+    if run.phase.stage != "fit" or folder is None:
+        writable, new_id = world.from_rank_zero(lambda: (_may_add_to(display), uuid.uuid4().hex), "records")
+        folder, run_id = (folder, run_id or new_id) if writable else (None, new_id)
+    reporter, usage = None, None
+    with ExitStack() as stack:
+        stack.callback(_closing, run, lambda: log.close(wait=run.phase.failure is None))
+        with world.long_task():
+            if folder is None:
+                log.close(wait=False)
+            else:
+                log.write(
+                    f"{run.phase.stage} begins: rank {world.rank} of {world.size}, {world.device}, "
+                    f"host {platform.node()}, process {os.getpid()}, structlit {__version__}"
+                )
+                log.open(Appender(_log_file(folder, world.rank), settings.timeout), scrubber(settings))
+                stack.enter_context(log.capturing())
+            if folder is not None and run.phase.stage == "fit" and world.rank == 0:
+                reporter = Reporter(run, folder)
+                run.loggers.on_open = reporter.begin
+        run.loggers.attach(_context(run, folder, run_id, never_trained=survey is None or survey.run_id is None))
+        stack.callback(_closing, run, lambda: run.loggers.finalize(run.outcome.replace("finished", "success")))
+        try:
+            yield
+            display.close()
+            if run.phase.stage == "fit":
+                usage = job_usage(run)
+                display.summary(usage)
+            elif folder is not None and run.phase.stage != "predict" and world.rank == 0:
+                with world.long_task():
+                    add_evaluation(run, folder)
+        except BaseException as error:
+            run.phase.note_failure(error)
+            display.close()
+            log.write("".join(traceback.format_exception(error)))
+            raise
+        finally:
+            log.write(f"{run.phase.stage} {run.outcome} at step {run.progress.step}")
+            if reporter is not None:
+                _closing(run, lambda: reporter.end(usage or own_usage(run)))
+
+
+def _closing(run: RunStatus, close: Callable[[], None]) -> None:
+    try:
+        with run.world.long_task():
+            close()
+    except Exception as error:
+        if run.phase.failure is None:
+            raise
+        warn_of_later_error("Closing the run's records", error)
+
+
+def _context(run: RunStatus, folder: RunFolder | None, run_id: str, never_trained: bool) -> LoggerContext:
+    return LoggerContext(
+        folder=folder.location if folder else None,
+        never_trained=never_trained,
+        run_id=run_id,
+        run_name=f"{run.folder.location.name if run.folder else run.phase.stage}-{run_id[:6]}",
+        rank=run.world.rank,
+        patience=run.settings.timeout,
+        locate=lambda url: locate(url, run.settings),
+        step=lambda: run.progress.step,
+    )
+
+
+def _log_file(folder: RunFolder, rank: int) -> Location:
+    return folder.location / "logs" / f"rank-{rank}.log"
+
+
+def _may_add_to(display: Display) -> bool:
+    """Whether a call other than `fit` can write to the run folder without harm."""
+    run = display.status
+    if run.folder is None:
+        return False
+    earlier = earlier_report(run.folder, run.settings.timeout)
+    if earlier is not None and report.is_live(earlier):
+        # Two writers would spoil each other's files.
+        display.note(f"{run.folder.location} seems to be in training, so {run.phase.stage} writes nothing there.")
+        return False
+    probe = run.folder.location / f"probe-{uuid.uuid4().hex}"
+
+    def try_writing() -> None:
+        probe.write(b"")
+        probe.remove()
+
+    try:
+        retrying(try_writing, "write to", run.folder.location, _FIRST_TRY)
+    except StorageError as error:
+        warn(f"{error}. So {run.phase.stage} goes on without writing to the run folder.")
+        return False
+    return True

@@ -1,0 +1,45 @@
+"""`report.json`: how a run stands or ended. Reading it needs no torch. docs/logging.md lists its fields."""
+
+import json
+from datetime import datetime, timezone
+from typing import Any
+
+from structlit.errors import ConfigurationError, too_new
+from structlit.storage import Location
+from structlit.storage.layout import REPORT
+
+Report = dict[str, Any]
+"""As JSON gives it."""
+FORMAT_VERSION = 1
+UPDATE_EVERY = 15.0
+
+
+class DamagedReportError(ConfigurationError):
+    """Unlike one of a newer format, such a report may be written over."""
+
+
+def read_report(run_dir: Location) -> Report | None:
+    """The report, or None if the folder has none. A metric that is not finite is a string, which `float` reads."""
+    file = run_dir / REPORT
+    if not file.exists():
+        return None
+    try:
+        report: Report = json.loads(file.read())
+        version = int(report["format_version"])
+    except (ValueError, KeyError, TypeError):
+        raise DamagedReportError(f"{file} is damaged, or not one that structlit wrote. Delete it.") from None
+    if version > FORMAT_VERSION:
+        raise ConfigurationError(too_new(file, "report", version, FORMAT_VERSION))
+    return report
+
+
+def write_report(run_dir: Location, report: Report) -> None:
+    (run_dir / REPORT).replace(json.dumps(report, indent=1).encode() + b"\n")
+
+
+def is_live(report: Report) -> bool:
+    """Whether the run is still being trained. One that was killed also says "running", but its updates have ceased."""
+    if report["status"] != "running":
+        return False
+    silence = datetime.now(timezone.utc) - datetime.fromisoformat(report["updated"])
+    return silence.total_seconds() < 4 * UPDATE_EVERY

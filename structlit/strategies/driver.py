@@ -1,0 +1,71 @@
+"""A strategy at work in one call."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from structlit.distributed import World
+from structlit.metrics.objects import safe_syncing
+from structlit.optim.precision import Precision
+from structlit.strategies.base import Strategy
+from structlit.strategies.batchnorm import SyncedBatchNorm
+from structlit.strategies.compiling import compiled
+
+
+class StrategyDriver:
+    """All that the Engine asks of a strategy.
+
+    Users subclass `Strategy`, so whatever is not promised to them has an underscore there, and its plain name here.
+    """
+
+    def __init__(self, strategy: Strategy, world: World, precision: Precision) -> None:
+        self.strategy = strategy = copy.copy(strategy)
+        self.name = type(strategy).__name__.removesuffix("Strategy").lower() or "single"
+        self._world, self._batchnorm = world, SyncedBatchNorm(world, nn.Module(), False)
+        strategy._bind(world, precision)
+        self.setup, self.teardown, self.release = strategy.setup, strategy.teardown, strategy._release
+        self.setup_training, self.start_epoch = strategy._setup_training, strategy._start_epoch
+        self.run_step, self.backward, self.step = strategy._run_step, strategy.backward, strategy.step
+        self.start_sum, self.sync_buffers = strategy._start_sum, strategy._sync_buffers
+        self.layout, self.own_shard = strategy._layout, strategy._own_shard
+        self.keeps_state_of = strategy._keeps_state_of
+        self.state_dict, self.load_state_dict = strategy._state_dict, strategy._load_state_dict
+
+    @property
+    def lockstep(self) -> bool:
+        return self.strategy.lockstep
+
+    @property
+    def sharded(self) -> bool:
+        return self.strategy._sharded
+
+    @property
+    def owns_optimizer_state(self) -> bool:
+        return self.strategy._owns_optimizer_state
+
+    @property
+    def synced_layers(self) -> list[nn.Module]:
+        """The BatchNorm layers whose statistics are those of all ranks."""
+        return list(self._batchnorm.layers)
+
+    @contextmanager
+    def wrapping(self, module: nn.Module, sync_batchnorm: bool, compile: bool | str) -> Iterator[None]:
+        """The changes to a module that has been set up, which last as long as the call."""
+        with ExitStack() as stack:
+            if self._world.size > 1:
+                stack.enter_context(safe_syncing(module))
+                self._batchnorm = SyncedBatchNorm(self._world, module, sync_batchnorm)
+                stack.enter_context(self._batchnorm.applied())
+            stack.enter_context(compiled(module, compile, self.strategy._bucket_mb()))
+            yield
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """The step in this block only keeps the other ranks company."""
+        self.strategy._standing_in = self._batchnorm.standing_in = True
+        try:
+            yield
+        finally:
+            self.strategy._standing_in = self._batchnorm.standing_in = False
