@@ -21,6 +21,8 @@ from tests.support.inside import call_of
 from tests.support.processes import free_port, on_ranks, start_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader, weights
 
+pytestmark = pytest.mark.slow
+
 
 class Prepared(Classifier):
     def prepare_data(self):
@@ -232,8 +234,6 @@ def test_reported_one_rank_saving_fails_and_all_ranks_saving_works():
 SCRIPT = """
 import os, torch
 from tests.launch.support import noisy_fit
-
-pytestmark = pytest.mark.slow
 
 torch.set_num_threads(1)
 torch.save(noisy_fit(processes=2), f"weights-{os.getpid()}")

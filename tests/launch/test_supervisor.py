@@ -33,6 +33,8 @@ from tests.support.processes import Child, free_port
 from tests.support.s3 import bucket  # noqa: F401
 from tests.support.tasks import Classifier, assert_same, checkpoint_names, engine, loader, rows
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import time, warnings
 from pathlib import Path
@@ -41,8 +43,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 from structlit import Callback, Engine, TaskModule
-
-pytestmark = pytest.mark.slow
 
 with open("times run", "a") as file:
     file.write("x")

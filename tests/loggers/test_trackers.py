@@ -261,6 +261,6 @@ def test_bad_trackers_are_refused_at_once(monkeypatch):
 
 
 def test_the_loggers_and_the_report_need_no_heavy_import():
-    code = "import sys, structlit.loggers, structlit.run.report; print(*sys.modules)"
+    code = "import sys, structlit.loggers, structlit.reporting.report; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "tensorboard", "wandb", "mlflow", "PIL", "tqdm"} & set(loaded)

@@ -47,13 +47,13 @@ def trained():
 
 def test_every_module_imports_without_the_private_names():
     code = """
-import importlib, pkgutil, sys, torch
+import importlib, pkgutil, sys, torch, torch.utils.module_tracker
 optimizer = sys.modules["torch.optim.optimizer"]
 del optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
 del torch.nn.modules.batchnorm._NormBase, torch.nn.modules.batchnorm._BatchNorm
 del torch._foreach_copy_, torch._foreach_mul_
 sys.modules["torch.utils._pytree"] = None
-for package in ("strategies", "optim", "metrics", "checkpoint", "task"):
+for package in ("strategies", "optim", "metrics", "checkpoint", "task", "data", "callbacks", "loops", "launch"):
     path = importlib.import_module(f"structlit.{package}").__path__
     for found in pkgutil.walk_packages(path, f"structlit.{package}."):
         importlib.import_module(found.name)
