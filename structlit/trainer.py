@@ -76,7 +76,7 @@ class Trainer:
     num_devices = _view("world.local_size")
     num_nodes = _view(lambda call: call.world.size // call.world.local_size)
     is_global_zero = _view(lambda call: call.world.rank == 0)
-    strategy = _view("strategy.strategy")
+    strategy = _view("strategy.public")
 
     datamodule = _view("datamodule")
     dataset_name = _view("phase.dataset_name")

@@ -1,5 +1,6 @@
 """ModelCheckpoint: when to save, and what to keep."""
 
+import copy
 import math
 import os
 import re
@@ -82,6 +83,12 @@ class ModelCheckpoint(Callback):
             if text is not None and not isinstance(text, kind):
                 raise ConfigurationError(f"{name}={text!r}, but it must be a string, or None.")
         self._retention = Retention(self)
+
+    def __copy__(self) -> "ModelCheckpoint":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _retention=copy.copy(self._retention))
+        twin._retention.callback = twin
+        return twin
 
     @property
     def best_model_path(self) -> str:

@@ -54,8 +54,14 @@ class Hooks:
         self._trainer, self._binding, self.callbacks = trainer, binding, callbacks
         attach(callbacks, binding.module)
         self.after_update = self.of_callbacks("_after_update")
-        self.after_evaluation = self.of_callbacks("_after_evaluation")
-        self.monitors_at_epoch_end = self._of(list(filter(is_monitor, callbacks)), "on_train_epoch_end")
+
+    @property
+    def after_evaluation(self) -> Hook:
+        return self.of_callbacks("_after_evaluation")
+
+    @property
+    def monitors_at_epoch_end(self) -> Hook:
+        return self._of(list(filter(is_monitor, self.callbacks)), "on_train_epoch_end")
 
     def __getattr__(self, name: str) -> Hook:
         if name.startswith("_"):

@@ -46,6 +46,24 @@ class Pulse:
             self.beats += 1
 
 
+@dataclass(slots=True)
+class PendingReduction:
+    """Calling it waits for the result."""
+
+    _wait: Callable[[], list[float]]
+    _is_completed: Callable[[], bool]
+
+    def __call__(self) -> list[float]:
+        return self._wait()
+
+    def arrives_within(self, seconds: float) -> bool:
+        """Whether the other ranks join in by then. If not, it stays pending."""
+        deadline = time.monotonic() + seconds
+        while not (arrived := self._is_completed()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return arrived
+
+
 @dataclass(eq=False)
 class World:
     """This process's place in the job. With one process, every collective returns at once.
@@ -69,7 +87,7 @@ class World:
     pulse: Pulse = field(default_factory=Pulse)
     on_fault: Callable[[BaseException], None] = lambda error: None
     """Tells the rest of the job that this rank has failed. It issues no collective."""
-    before_user_collective: Callable[[], None] = lambda: None
+    before_user_collective: Callable[[], object] = lambda: None
     """Called where user code is about to wait for the other ranks, which may be waiting for this one elsewhere."""
     _meetings: int = 0
     _thread: int = field(default_factory=threading.get_ident)
@@ -88,11 +106,11 @@ class World:
     def max(self, values: list[float], what: str) -> list[float]:
         return self._start_reduce(values, dist.ReduceOp.MAX, what)() if self.size > 1 else values
 
-    def start_sum(self, values: list[float], what: str) -> Callable[[], list[float]]:
+    def start_sum(self, values: list[float], what: str) -> PendingReduction:
         """Begin a sum over the ranks, and return the function that waits for it. Every rank must call that too."""
         return self._start_reduce(values, dist.ReduceOp.SUM, what)
 
-    def _start_reduce(self, values: list[float], op: dist.ReduceOp.RedOpType, what: str) -> Callable[[], list[float]]:
+    def _start_reduce(self, values: list[float], op: dist.ReduceOp.RedOpType, what: str) -> PendingReduction:
         buffer = torch.tensor(values, dtype=torch.float64, device="cpu")
         pulse = self.pulse
         pulse.begin_collective(what, waiting=False)
@@ -108,7 +126,7 @@ class World:
             pulse.waiting = False
             return buffer.tolist()
 
-        return wait
+        return PendingReduction(wait, work.is_completed)
 
     def broadcast(self, value: T, what: str, source: int = 0) -> T:
         if self.size == 1:

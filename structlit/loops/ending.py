@@ -60,7 +60,7 @@ def saving_after_an_exception(call: Call) -> Iterator[None]:
     def save(error: BaseException) -> None:
         checkpointer = call.checkpointer
         checkpointer.saver.finish_alone()
-        if isinstance(error, NonFiniteError) or checkpointer.failure is not None or call.progress.step == 0:
+        if isinstance(error, NonFiniteError) or checkpointer.failure is error or call.progress.step == 0:
             return
         if call.recovery.recover():
             call.phase.end_window()

@@ -24,8 +24,8 @@ def set_up(call: Call) -> Iterator[None]:
         stack.enter_context(recording(call.display, call.start.survey))
         if settings.deterministic:
             stack.enter_context(deterministic_kernels())
-        releases = call.strategy.teardown, call.checkpointer.release, call.feeds.close
-        stack.enter_context(finishing(call, lambda: releases))
+        strategy = call.strategy.public
+        stack.enter_context(finishing(call, lambda: (strategy.teardown, call.checkpointer.release, call.feeds.close)))
         _prepare_data(call)
         stack.enter_context(finishing(call, lambda: _data_hooks(call, "teardown")))
         with world.long_task():
@@ -34,7 +34,7 @@ def set_up(call: Call) -> Iterator[None]:
                 run(_data_hooks(call, "setup"))
             call.binding.configure_model(call.link)
             call.precision.convert(call.module)
-            call.strategy.setup(call.module, world.device)
+            strategy.setup(call.module, world.device)
         if world.data.rank > 0:
             rng.seed_everything(rng.derive(seed, "rank", world.data.rank))
         stack.enter_context(call.strategy.wrapping(call.module, settings.sync_batchnorm, settings.compile))

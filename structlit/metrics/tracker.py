@@ -28,8 +28,8 @@ class MetricTracker:
         """`log` writes to the current meters, which are others during an evaluation."""
         self.synced = SyncedMetrics()
         self.before_read: Callable[[], None] | None = None
-        self.read_by_hooks = False
-        """Whether an `on_train_batch_end` has been seen to read the values, on any rank."""
+        self.read_by_hooks: bool | None = None
+        """Whether an `on_train_batch_end` has been seen to read the values, on any rank. None until that is known."""
         self._row: dict[str, float] = {}
         """Synced values that the loggers have not been given yet."""
         self._logs_summaries = True
@@ -109,4 +109,4 @@ class MetricTracker:
 
     def load_state_dict(self, state: StateDict) -> None:
         self.synced.load_state_dict(state)
-        self.read_by_hooks = state.get("read_by_hooks", False)
+        self.read_by_hooks = state.get("read_by_hooks")

@@ -15,19 +15,18 @@ from structlit.strategies.compiling import compiled
 
 
 class StrategyDriver:
-    """All that the Engine asks of a strategy.
+    """All that the Engine asks of a strategy beyond its public methods, which it calls on `public`.
 
     Users subclass `Strategy`, so whatever is not promised to them has an underscore there, and its plain name here.
     """
 
     def __init__(self, strategy: Strategy, world: World, precision: Precision) -> None:
-        self.strategy = strategy = copy.copy(strategy)
+        self.public = strategy = copy.copy(strategy)
         self.name = type(strategy).__name__.removesuffix("Strategy").lower() or "single"
         self._world, self._batchnorm = world, SyncedBatchNorm(world, nn.Module(), False)
         strategy._bind(world, precision)
-        self.setup, self.teardown, self.release = strategy.setup, strategy.teardown, strategy._release
         self.setup_training, self.start_epoch = strategy._setup_training, strategy._start_epoch
-        self.run_step, self.backward, self.step = strategy._run_step, strategy.backward, strategy.step
+        self.run_step, self.release = strategy._run_step, strategy._release
         self.start_sum, self.sync_buffers = strategy._start_sum, strategy._sync_buffers
         self.layout, self.own_shard = strategy._layout, strategy._own_shard
         self.keeps_state_of = strategy._keeps_state_of
@@ -35,15 +34,15 @@ class StrategyDriver:
 
     @property
     def lockstep(self) -> bool:
-        return self.strategy.lockstep
+        return self.public.lockstep
 
     @property
     def sharded(self) -> bool:
-        return self.strategy._sharded
+        return self.public._sharded
 
     @property
     def owns_optimizer_state(self) -> bool:
-        return self.strategy._owns_optimizer_state
+        return self.public._owns_optimizer_state
 
     @property
     def synced_layers(self) -> list[nn.Module]:
@@ -58,14 +57,14 @@ class StrategyDriver:
                 stack.enter_context(safe_syncing(module))
                 self._batchnorm = SyncedBatchNorm(self._world, module, sync_batchnorm)
                 stack.enter_context(self._batchnorm.applied())
-            stack.enter_context(compiled(module, compile, self.strategy._bucket_mb()))
+            stack.enter_context(compiled(module, compile, self.public._bucket_mb()))
             yield
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         """The step in this block only keeps the other ranks company."""
-        self.strategy._standing_in = self._batchnorm.standing_in = True
+        self.public._standing_in = self._batchnorm.standing_in = True
         try:
             yield
         finally:
-            self.strategy._standing_in = self._batchnorm.standing_in = False
+            self.public._standing_in = self._batchnorm.standing_in = False

@@ -1,5 +1,6 @@
 """`callback_metrics` in `on_train_batch_end`: this step's values however they are reached, and free if they are not."""
 
+import warnings
 from functools import partial
 from operator import attrgetter
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 from structlit import Callback, ModelCheckpoint
+from structlit.errors import StructlitWarning
+from structlit.loops.steps import batch_end
 from structlit.metrics.tracker import MetricTracker
 from tests.support.processes import on_ranks
 from tests.support.tasks import Classifier, assert_same, engine, loader, rows, weights
@@ -63,7 +66,8 @@ def test_a_hook_that_reads_nothing_causes_no_sync(monkeypatch):
     fit(None, "none")
     without = len(syncs)
     fit(Reader(steps=()), "silent")
-    assert len(syncs) == 2 * without < 12
+    fit(Reader(steps=(), then=lambda trainer: trainer.strategy.barrier()), "meeting")
+    assert len(syncs) == 3 * without < 18
 
 
 CASES = {
@@ -89,6 +93,39 @@ def test_any_of_the_ranks_may_read():
         for name, options in CASES.items():
             steps = options.get("steps", expected) if rank in options.get("ranks", [rank]) else ()
             assert seen[name] == pytest.approx({step: expected[step] for step in steps}, abs=1e-6), name
+
+
+def test_a_late_read_that_the_others_cannot_join_warns_once_and_does_not_hang():
+    def job():
+        batch_end._PATIENCE = 0.5
+        reader = Reader(ranks=[0], steps=[3, 5], then=lambda trainer: torch.distributed.barrier())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", StructlitWarning)
+            fit(reader, "run")
+        return reader.seen, [str(each.message) for each in caught if each.category is StructlitWarning]
+
+    (seen, messages), _ = on_ranks(2, job)
+    expected = logged_losses(8)
+    assert seen == pytest.approx({3: expected[1], 5: expected[5]}, abs=1e-6)
+    assert len(messages) == 1 and "an earlier step's values" in messages[0]
+
+
+class Steered(Classifier):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.trainer.callback_metrics.get("loss_step", 2.0)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        pass
+
+
+def test_a_step_that_steers_by_the_latest_sync_resumes_exactly_on_two_ranks():
+    def train(run_dir, steps):
+        runner = engine(max_steps=steps, run_dir=run_dir, callbacks=ModelCheckpoint(every_n_train_steps=3))
+        runner.fit(module := Steered(), loader(64, 4), ckpt_path="auto")
+        return weights(module)
+
+    whole, _, resumed = on_ranks(2, lambda: [train("whole", 6), train("resumed", 3), train("resumed", 6)])[0]
+    assert_same(resumed, whole)
 
 
 class MidWindow(Callback):

@@ -60,7 +60,7 @@ class Gradient:
         elif self._rounds > 1 and self._expected is None and loss is not None:
             self._expected = weight.clamp(min=1) if isinstance(weight, torch.Tensor) else weight
         if loss is None:
-            call.strategy.backward(None, self._only, last)
+            call.strategy.public.backward(None, self._only, last)
             self._joined_in = last and world.size > 1
             return
         if self._expected is not None:
@@ -69,7 +69,7 @@ class Gradient:
             loss = call.precision.scaler.scale(loss)
         for hook in call.hooks.on_before_backward:
             hook(loss)
-        call.strategy.backward(loss, self._only, last)
+        call.strategy.public.backward(loss, self._only, last)
         if not last and self._replays_graphs:
             keep_gradients(self.managed.parameters())
         for hook in call.hooks.on_after_backward:
@@ -107,7 +107,7 @@ class Gradient:
         if settings.gradient_clip_val:
             managed.clip(settings.gradient_clip_val, settings.gradient_clip_algorithm)
         call.recovery.invalidate()
-        call.strategy.step(managed.optimizer, self._update)
+        call.strategy.public.step(managed.optimizer, self._update)
 
     def _total_weight(self) -> Weight:
         if self._tally is None:

@@ -92,7 +92,7 @@ class ManualStep(StepRunner):
         call.recovery.invalidate()
         self._waiting, self._has_averaged = set(call.optimizers.managed), True
         with call.precision.outside(), self._scaled():
-            call.strategy.backward(
+            call.strategy.public.backward(
                 loss, None, True, **{key: value for key, value in given.items() if value is not None}
             )
         if device_for(call.world.device).replays_graphs(call.settings.compile):
@@ -149,7 +149,7 @@ class ManualStep(StepRunner):
             managed.unscale()
         with call.precision.outside():
             idle = scaler is not None and not managed.gradients()
-            result = None if idle else call.strategy.step(managed.optimizer, partial(managed.step, **options))
+            result = None if idle else call.strategy.public.step(managed.optimizer, partial(managed.step, **options))
         managed.skip()
         self._waiting.discard(managed.name)
         return result if loss is None else loss
@@ -165,15 +165,15 @@ class ManualStep(StepRunner):
         hooks.run(call.hooks.on_before_optimizer_step, managed.optimizer)
 
     def _run_closure(self, managed: ManagedOptimizer, closure: Callable[[], object]) -> object:
-        call = self.call
+        call, ranks = self.call, self.call.world.data
         with call.precision.context(cache=False):
             loss = closure()
         self._before_update(managed)
-        if loss is None or call.world.size == 1:
+        if loss is None or ranks.size == 1:
             return loss
         # A line search steers by this value, so ranks that saw their own would take different steps.
         mine = torch.as_tensor(loss).detach()
-        return mine.new_tensor(call.world.sum([float(mine) * self._share], "closure's loss")[0] / call.world.size)
+        return mine.new_tensor(ranks.sum([float(mine) * self._share], "closure's loss")[0] / ranks.size)
 
     def clip(self, optimizer: object, limit: float | None, algorithm: str | None) -> None:
         managed = self._managed(optimizer)

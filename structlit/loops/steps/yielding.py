@@ -25,7 +25,7 @@ class YieldingStep(StepRunner):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         if call.strategy.lockstep:
-            kind = type(call.strategy.strategy).__name__
+            kind = type(call.strategy.public).__name__
             raise ConfigurationError(
                 f'{kind} cannot update between the yields of a step. Use strategy="ddp" or "zero".'
             )
